@@ -1,0 +1,50 @@
+"""Deep reinforcement learning on JAX.
+
+Names load on first use, so that the command line and simulator workers start without JAX.
+"""
+
+import os
+from importlib import import_module
+from typing import Any
+
+from canter.envs.builtin import register as _register_environments
+from canter.version import __version__ as __version__
+
+_HOMES = {  # __init__.pyi lists the same names, for type checkers
+    "addons.normalize": "NormalizeObs NormalizeReward",
+    "agents.dqn": "DQN",
+    "agents.neural": "NeuralAgent",
+    "agents.ppo": "PPO",
+    "agents.replaying": "ReplayAgent",
+    "agents.sac": "SAC",
+    "analysis.evaluation": "Score",
+    "api": "evaluate iterate load make_envs resume train",
+    "catalogue": "register",
+    "core.actions": "Action",
+    "core.agent": "Addon Agent Model",
+    "core.curves": "Clock Linear Piecewise Staircase",
+    "core.env": "Env HostEnv Step",
+    "core.errors": "CanterError EnvError SettingError SimulatorError StorageError",
+    "core.policy": "Policy",
+    "core.spec": "Spec",
+    "core.types": "Schedule Trajectory",
+    "run": "Interrupted Report Run Runs",
+    "trainer": "Trainer",
+}
+_MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
+__all__ = sorted(_MODULE_OF)
+
+# JAX would otherwise take three quarters of a GPU's memory at its first use.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+_register_environments()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'canter' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"canter.{_MODULE_OF[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

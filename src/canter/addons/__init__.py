@@ -1,0 +1,1 @@
+"""Add-ons, which wrap any method."""

@@ -1,0 +1,1 @@
+"""Methods, one to a file."""

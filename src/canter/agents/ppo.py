@@ -1,0 +1,137 @@
+"""Proximal policy optimisation (Schulman et al. 2017)."""
+
+from typing import Annotated, Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from canter.agents.neural import NeuralAgent
+from canter.core.actions import Action
+from canter.core.agent import Model
+from canter.core.curves import Clock
+from canter.core.observations import Observation
+from canter.core.settings import FIXED, Count, Positive, Scheduled, Share, Weight
+from canter.core.spec import Spec
+from canter.core.types import Metrics, Schedule, Trajectory
+from canter.nets.layers import Activation
+from canter.nets.network import Network, split_memory, step_both
+from canter.ops.distributions import Hybrid, Squash
+from canter.ops.losses import approximate_kl, clipped_surrogate
+from canter.ops.minibatches import into_sequences, minibatch_indices
+from canter.ops.returns import gae
+from canter.ops.statistics import standardize
+
+
+class ActorCritic(Model):
+    actor: Network
+    critic: Network
+    log_std: Array
+    spec: Spec = eqx.field(static=True)
+    squash: Squash = eqx.field(static=True)
+
+    @property
+    def critic_fields(self) -> tuple[str, ...]:
+        return self.actor.unseen(self.spec)
+
+    def distribution(self, features: Array, obs: Observation) -> Hybrid:
+        logits, mean = jnp.split(self.actor.head(features), [sum(self.spec.actions.sizes)], axis=-1)
+        mask = self.spec.mask(obs)
+        return Hybrid(self.spec.actions, logits, mean, self.log_std, self.squash, mask)
+
+    def __call__(self, obs: Observation, memory: Array) -> tuple[Hybrid, Array]:
+        features, memory = step_both(self.actor, self.critic, obs, memory)
+        return self.distribution(features, obs), memory
+
+    def value(self, obs: Observation, memory: Array) -> Array:
+        return self.critic(obs, split_memory(memory, self.actor)[1])[0][..., 0]
+
+
+class PPO(NeuralAgent):
+    """On-policy, for any action space. The usual first choice when simulation is cheap.
+
+    The actor and the critic are separate networks, and the value loss is not clipped.
+    """
+
+    usual_envs: ClassVar[int] = 8
+
+    rollout: Annotated[Count | None, FIXED] = None  # by default, 2048 steps over all environments
+    epochs: Count = 10
+    minibatches: Count = 16
+    gae_lambda: Share = 0.95
+    clip_range: Scheduled = 0.2
+    entropy_weight: Scheduled = 0.0
+    value_weight: Weight = 0.5
+    normalize_advantage: bool = True
+    initial_std: Positive = 1.0  # of continuous actions, where their range is -1 to 1
+    squash: Annotated[Squash, FIXED] = "clip"
+    critic_keys: Annotated[tuple[str, ...], FIXED] = ()  # observation keys for the critic alone
+    activation: Annotated[Activation, FIXED] = "tanh"
+    max_grad_norm: Positive | None = 0.5
+
+    def schedule(self, lanes: int) -> Schedule:
+        return Schedule(self.rollout or 16 * max(128 // lanes, 1))
+
+    def model(self, spec: Spec, key: Array) -> ActorCritic:
+        actor_key, critic_key = jax.random.split(key)
+        outputs = sum(spec.actions.sizes) + spec.actions.dimensions
+        actor = self.build(spec, outputs, actor_key, gain=0.01, without=self.critic_keys)
+        log_std = jnp.log(self.initial_std) * jnp.ones(spec.actions.dimensions)
+        return ActorCritic(actor, self.build(spec, 1, critic_key), log_std, spec, self.squash)
+
+    def init(self, model: ActorCritic) -> Any:
+        return self.descent.init(model)
+
+    def act(
+        self, model: ActorCritic, obs: Observation, memory: Array, key: Array, clock: Clock
+    ) -> tuple[Action, Array, dict[str, Array]]:
+        policy, memory = model(obs, memory)
+        draw = policy.draw(key)
+        extras = {"draw": draw.continuous, "log_prob": policy.log_prob(draw)}
+        return policy.squashed(draw), memory, extras
+
+    def update(
+        self, model: ActorCritic, state: Any, batch: Trajectory, key: Array, clock: Clock
+    ) -> tuple[ActorCritic, Any, Metrics]:
+        memory = split_memory(batch.memory[0], model.actor)[1]
+        features, memories = model.critic.unroll(batch.obs, memory, batch.first)
+        value = model.critic.head(features)[..., 0]
+        next_value = model.critic(batch.next_obs, memories)[0][..., 0]
+        advantage = gae(batch, value, next_value, self.gamma, self.gae_lambda)
+        data = into_sequences((batch, advantage, value + advantage), self.span)
+
+        def descend(carry: tuple[ActorCritic, Any], index: Array) -> tuple[Any, Metrics]:
+            minibatch = jax.tree.map(lambda leaf: leaf[:, index], data)
+            *carry, metrics = self.descent.step(
+                lambda model: self.loss(model, *minibatch, clock), *carry, clock
+            )
+            return tuple(carry), metrics
+
+        indices = minibatch_indices(key, data[1].shape[1], self.epochs, self.minibatches)
+        (model, state), metrics = jax.lax.scan(descend, (model, state), indices)
+        return model, state, jax.tree.map(jnp.mean, metrics)
+
+    def loss(
+        self, model: ActorCritic, batch: Trajectory, advantage: Array, target: Array, clock: Clock
+    ) -> tuple[Array, Metrics]:
+        actor_memory, critic_memory = split_memory(batch.memory[0], model.actor)
+        features, _ = model.actor.unroll(batch.obs, actor_memory, batch.first)
+        policy = model.distribution(features, batch.obs)
+        draw = Action(batch.action.discrete, batch.extras["draw"])
+        log_ratio = policy.log_prob(draw) - batch.extras["log_prob"]
+        if self.normalize_advantage:
+            advantage = standardize(advantage)
+        policy_loss = clipped_surrogate(log_ratio, advantage, clock.read(self.clip_range)).mean()
+        entropy = policy.entropy().mean()
+
+        features, _ = model.critic.unroll(batch.obs, critic_memory, batch.first)
+        value_loss = jnp.mean((model.critic.head(features)[..., 0] - target) ** 2)
+
+        bonus = clock.read(self.entropy_weight) * entropy
+        return policy_loss + self.value_weight * value_loss - bonus, {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "kl": approximate_kl(log_ratio).mean(),
+        }

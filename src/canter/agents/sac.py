@@ -1,0 +1,169 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from canter.agents.replaying import ReplayAgent
+from canter.core.actions import Action
+from canter.core.agent import Model
+from canter.core.curves import Clock
+from canter.core.errors import SettingError
+from canter.core.observations import Observation
+from canter.core.settings import FIXED, Count, Positive, Share
+from canter.core.spec import Spec
+from canter.core.types import Metrics, Trajectory
+from canter.nets.network import Network, split_memory, step_both
+from canter.ops.distributions import Hybrid, Squash
+from canter.ops.gradient import Optimizer, blend
+from canter.ops.returns import at_times, n_step
+
+
+class SoftActorCritic(Model):
+    actor: Network
+    critic: Network  # two heads, each a Q-function
+    spec: Spec = eqx.field(static=True)
+    squash: Squash = eqx.field(static=True)
+
+    @property
+    def critic_fields(self) -> tuple[str, ...]:
+        return self.actor.unseen(self.spec)
+
+    def distribution(self, features: Array) -> Hybrid:
+        mean, log_std = jnp.split(self.actor.head(features), 2, axis=-1)
+        log_std = jnp.clip(log_std, -20, 2)
+        return Hybrid(self.spec.actions, mean[..., :0], mean, log_std, self.squash)
+
+    def __call__(self, obs: Observation, memory: Array) -> tuple[Hybrid, Array]:
+        features, memory = step_both(self.actor, self.critic, obs, memory)
+        return self.distribution(features), memory
+
+    def value(self, obs: Observation, memory: Array) -> Array:
+        """The soft value of the greedy action: it includes the entropy bonus of later steps."""
+        features, _ = self.critic.features(obs, split_memory(memory, self.actor)[1])
+        return self.critic.head(features, self(obs, memory)[0].mode().continuous).min(-1)
+
+
+class State(NamedTuple):
+    target: Network
+    log_temperature: Array
+    actor_optimizer: Any
+    critic_optimizer: Any
+    temperature_optimizer: Any
+
+
+class SAC(ReplayAgent):
+    """Off-policy, for bounded continuous actions. The usual choice when steps are costly.
+
+    With `n_step` above 1, only the last step of a target gets its entropy bonus.
+    """
+
+    tau: Share = 0.005  # how far the target critic moves at each update
+    temperature: Annotated[Positive, FIXED] = 1.0  # the first, if it is learned
+    learn_temperature: bool = True
+    target_entropy: float | None = None  # by default, minus the number of dimensions
+    squash: Annotated[Literal["tanh", "softsign"], FIXED] = "tanh"
+    critic_keys: Annotated[tuple[str, ...], FIXED] = ()  # observation keys for the critic alone
+    hidden: Annotated[tuple[Count, ...], FIXED] = (256, 256)
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        actions = spec.actions
+        if actions.sizes:
+            raise SettingError(
+                f"SAC needs continuous actions, but the action space is {actions.space}. "
+                f"Use {'PPO' if actions.dimensions else 'PPO or DQN'}."
+            )
+        for i in np.flatnonzero(~actions.bounded):
+            raise SettingError(
+                f"SAC needs bounded actions, but dimension {i} of the action space is "
+                f"({actions.low[i]}, {actions.high[i]}). Bound the Box, set "
+                "action_range=(low, high), or use PPO."
+            )
+
+    def model(self, spec: Spec, key: Array) -> SoftActorCritic:
+        actor_key, critic_key = jax.random.split(key)
+        size = spec.actions.dimensions
+        actor = self.build(spec, 2 * size, actor_key, gain=0.01, without=self.critic_keys)
+        critic = self.build(spec, 1, critic_key, heads=2, extra_inputs=size)
+        return SoftActorCritic(actor, critic, spec, self.squash)
+
+    @property
+    def tuner(self) -> Optimizer:
+        """The temperature's optimiser: no decay, clipping or rule that is meant for matrices."""
+        return Optimizer("adam", self.learning_rate)
+
+    def init(self, model: SoftActorCritic) -> State:
+        log_temperature = jnp.log(self.temperature) * jnp.ones(())
+        optimizers = self.descent.init(model.actor), self.descent.init(model.critic)
+        return State(model.critic, log_temperature, *optimizers, self.tuner.init(log_temperature))
+
+    def act(
+        self, model: SoftActorCritic, obs: Observation, memory: Array, key: Array, clock: Clock
+    ) -> tuple[Action, Array, dict[str, Array]]:
+        policy, memory = model(obs, memory)
+        discrete, chosen = policy.sample(key)
+        random = jax.random.uniform(key, chosen.shape, minval=-1, maxval=1)
+        return Action(discrete, jnp.where(clock.step < self.warmup, random, chosen)), memory, {}
+
+    def targets(self, model: SoftActorCritic, state: State, batch: Trajectory, key: Array) -> Array:
+        reward, discount, last = n_step(batch, self.gamma, self.n_step)
+
+        def ahead(network: Network, memory: Array) -> Array:
+            _, memories = network.unroll(batch.obs, memory, batch.first)
+            return network.features(*at_times((batch.next_obs, memories), last))[0]
+
+        actor_memory, critic_memory = split_memory(batch.memory[0], model.actor)
+        policy = model.distribution(ahead(model.actor, actor_memory))
+        action, log_prob = policy.sample_with_log_prob(key)
+        q = state.target.head(ahead(state.target, critic_memory), action.continuous).min(-1)
+        return reward + discount * (q - jnp.exp(state.log_temperature) * log_prob)
+
+    def update(
+        self, model: SoftActorCritic, state: State, batch: Trajectory, key: Array, clock: Clock
+    ) -> tuple[SoftActorCritic, State, Metrics]:
+        target_key, actor_key = jax.random.split(key)
+        target = self.targets(model, state, batch, target_key)
+        batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
+        actor_memory, critic_memory = split_memory(batch.memory[0], model.actor)
+        temperature = jnp.exp(state.log_temperature)
+
+        def critic_loss(critic: Network) -> tuple[Array, Metrics]:
+            features, _ = critic.unroll(batch.obs, critic_memory, batch.first)
+            q = critic.head(features, batch.action.continuous)
+            loss = jnp.mean((q - target[..., None]) ** 2)
+            return loss, {"critic_loss": loss, "q": q.mean()}
+
+        step = self.descent.step
+        critic, critic_optimizer, fit = step(
+            critic_loss, model.critic, state.critic_optimizer, clock
+        )
+        situation, _ = critic.unroll(batch.obs, critic_memory, batch.first)
+
+        def actor_loss(actor: Network) -> tuple[Array, Metrics]:
+            features, _ = actor.unroll(batch.obs, actor_memory, batch.first)
+            policy = replace(model, actor=actor).distribution(features)
+            action, log_prob = policy.sample_with_log_prob(actor_key)
+            q = critic.head(situation, action.continuous).min(-1)
+            loss = jnp.mean(temperature * log_prob - q)
+            return loss, {"actor_loss": loss, "entropy": -log_prob.mean()}
+
+        actor, actor_optimizer, acting = step(actor_loss, model.actor, state.actor_optimizer, clock)
+
+        goal = self.target_entropy
+        excess = acting["entropy"] - (-model.spec.actions.dimensions if goal is None else goal)
+        log_temperature, tuner = state.log_temperature, state.temperature_optimizer
+        if self.learn_temperature:
+            log_temperature, tuner, _ = self.tuner.step(
+                lambda log: (log * excess, {}), log_temperature, tuner, clock
+            )
+
+        target_critic = blend(state.target, critic, self.tau)
+        state = State(target_critic, log_temperature, actor_optimizer, critic_optimizer, tuner)
+        metrics = {**fit, **acting, "temperature": temperature}
+        return replace(model, actor=actor, critic=critic), state, metrics

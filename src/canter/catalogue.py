@@ -1,0 +1,64 @@
+"""Methods and add-ons by name."""
+
+from typing import Any
+
+from canter.addons.normalize import NormalizeObs, NormalizeReward
+from canter.agents.dqn import DQN
+from canter.agents.ppo import PPO
+from canter.agents.sac import SAC
+from canter.core.agent import Addon, Agent
+from canter.core.code import CODE, reference, require_trust, resolve
+from canter.core.errors import SettingError, unknown
+from canter.core.parsing import plain_name
+
+METHODS: dict[str, type[Agent]] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
+ADDONS: dict[str, type[Addon]] = {
+    "normalize_obs": NormalizeObs,
+    "normalize_reward": NormalizeReward,
+}
+KINDS: dict[type, tuple[str, dict[str, Any]]] = {
+    Agent: ("method", METHODS),
+    Addon: ("add-on", ADDONS),
+}
+
+
+def register(name: str, cls: type[Agent] | type[Addon]) -> None:
+    """Give your own method or add-on a name that `train` and saved runs can use."""
+    table = KINDS[Agent if issubclass(cls, Agent) else Addon][1]
+    taken = table.get(plain_name(name))
+    if taken is not None and taken.__module__.startswith("canter."):
+        raise SettingError(f"{name!r} is the name of a built-in. Choose another.")
+    table[plain_name(name)] = cls
+
+
+def look_up(given: Any, base: type) -> Any:
+    """The subclass of `base` that a name, a `module:Class`, a class or an instance stands for."""
+    kind, table = KINDS[base]
+    if isinstance(given, str) and ":" not in given:
+        if plain_name(given) not in table:
+            raise unknown(kind, given, table)
+        return table[plain_name(given)]
+    found = resolve(given) if isinstance(given, str) else given
+    found = found if isinstance(found, type) else type(found)
+    if not issubclass(found, base):
+        raise SettingError(
+            f"The {kind} must be a name such as {next(iter(table))!r}, or a canter.{base.__name__}, "
+            f"not {found.__name__}."
+        )
+    return found
+
+
+def name_of(cls: type) -> str:
+    names = [name for name, entry in (METHODS | ADDONS).items() if entry is cls]
+    return names[0] if names else cls.__name__.lower()
+
+
+def class_to_json(cls: type) -> Any:
+    return name_of(cls) if cls in (METHODS | ADDONS).values() else {CODE: reference(cls)}
+
+
+def class_from_json(data: Any, base: type, setting: str, trust: bool) -> Any:
+    text = data[CODE] if isinstance(data, dict) else data
+    if isinstance(data, dict) or ":" in text:
+        require_trust(text, setting, trust)
+    return look_up(text, base)

@@ -1,0 +1,147 @@
+"""Parsing the command line, and turning results and errors into output. JAX loads only after."""
+
+import argparse
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, NoReturn
+
+from canter.core.errors import CanterError, SettingError, SimulatorError
+from canter.version import __version__
+
+ANY_SETTING = "Any setting can also be a flag, as in --learning-rate 1e-3. See: canter list METHOD"
+ENV_HELP = "a Gymnasium id, or module:function from the current folder"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        self.flags: set[str] = set()
+        self.takes_settings: dict[str, Parser] = {}  # the commands that do, by name
+        super().__init__(**options)
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        self.flags.update(names)
+        return super().add_argument(*names, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise SettingError(f"{message}. See: {self.prog} --help")
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="canter", description="Deep reinforcement learning on JAX.")
+    parser.add_argument("--version", action="version", version=f"canter {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, takes_settings: bool = True) -> Any:
+        epilog = ANY_SETTING if takes_settings else None
+        sub = commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        )
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+        if takes_settings:
+            parser.takes_settings[name] = sub
+            sub.add_argument(
+                "--set",
+                action="append",
+                default=[],
+                metavar="NAME=VALUE",
+                help="change a setting; env.NAME goes to the environment",
+            )
+        if name in ("resume", "eval"):
+            sub.add_argument("run", metavar="RUN", help="a run's folder")
+            sub.add_argument("--env", help=f"in place of the run's own: {ENV_HELP}")
+            sub.add_argument("--trust", action="store_true", help="import code that the run names")
+        return sub.add_argument
+
+    add = command("train", "Train a method on an environment.")
+    add("method", nargs="?", metavar="METHOD", help="ppo, dqn, sac, or module:Class")
+    add("env", nargs="?", metavar="ENV", help=ENV_HELP)
+    add("--steps", metavar="N", help="environment steps, over all environments")
+    add("--num-envs", metavar="N", help="environments that run side by side")
+    add("--seed", metavar="S", help="default: 0")
+    add("--seeds", metavar="K", help="train K seeds from S on, each in its own folder")
+    add("--out", metavar="DIR", help="default: a new folder under runs/")
+    add("--backend", metavar="B", help="native, gymnasium or envpool")
+    add("--device", metavar="D", help="auto, cpu, gpu or gpu:1")
+    add("--with", dest="addons", action="append", metavar="ADDON", help="such as normalize_obs")
+    add("--config", metavar="FILE", help="settings in TOML, YAML or JSON")
+
+    add = command("resume", "Continue a run from its last checkpoint.")
+    add("--steps", metavar="N", help="a new total, in place of the run's budget")
+
+    add = command("eval", "Score a run's policy.")
+    add("--episodes", metavar="N", default=100, help="default: 100")
+    add("--seed", metavar="S", default=0, help="default: 0")
+    add("--backend", metavar="B", help="native, gymnasium or envpool")
+    add("--best", action="store_true", help="the best policy, in place of the last")
+    add("--sample", action="store_true", help="sampled actions, in place of greedy ones")
+    add("--checkpoints", action="store_true", help="also score every checkpoint that was kept")
+
+    add = command("list", "Show methods, add-ons and environments.", takes_settings=False)
+    add("name", nargs="?", metavar="NAME", help="a method or add-on whose settings to show")
+
+    add = command("check", "Try an environment with random actions, and report its faults.")
+    add("env", metavar="ENV", help=ENV_HELP)
+    add("--steps", metavar="N", default=1000, help="default: 1000")
+    return parser
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """A flag that no command declares is a setting: `--gamma 0.9` is `--set gamma=0.9`."""
+    parser, words = build_parser(), list(words)
+    command = parser.takes_settings.get(words[0])
+    for index, word in reversed(list(enumerate(words))):
+        name, equals, _ = word.partition("=")
+        if command and word.startswith("--") and len(word) > 2 and name not in command.flags:
+            bare = index + 1 == len(words) or words[index + 1].startswith("--")
+            value = "" if equals else "=true" if bare else f"={words.pop(index + 1)}"
+            words[index] = f"--set={word[2:]}{value}"
+    return parser.parse_args(words)
+
+
+@contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """Keep standard output for the result, whatever a simulator prints, in Python or in C."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def strict(value: Any) -> Any:
+    """JSON has no infinity, so an endless interval's ends are null."""
+    if isinstance(value, dict):
+        return {name: strict(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    try:
+        args = parse(words or ["--help"])
+        with output_to_stderr():
+            from canter.cli.commands import COMMANDS
+
+            data, text, status = COMMANDS[args.command](args)
+    except CanterError as error:
+        data, text, status = {"error": " ".join(str(error).split())}, "", 2
+        if isinstance(error, SimulatorError):
+            print(error.trace, end="", file=sys.stderr)
+            status = 1
+    except KeyboardInterrupt:
+        data, text, status = {"error": "Interrupted before anything changed."}, "", 130
+    if "error" in data:
+        print(f"canter: {data['error']}", file=sys.stderr)
+    if "--json" in words or text:
+        print(json.dumps(strict(data)) if "--json" in words else text)
+    return status

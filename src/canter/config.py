@@ -1,0 +1,221 @@
+"""All that defines a run, resolved from a preset, a file and the user's own settings."""
+
+import platform
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from canter.catalogue import ADDONS, METHODS, class_from_json, class_to_json, look_up, name_of
+from canter.core.agent import Addon, Agent
+from canter.core.code import CODE, reference, require_trust
+from canter.core.errors import SettingError, unknown
+from canter.core.parsing import coerce, parse_call, plain_name
+from canter.core.settings import FIXED, Count, Natural, Settings
+from canter.envs.sources import EnvOptions
+from canter.io.config_file import read_config
+from canter.presets import presets
+
+
+class Options(EnvOptions):
+    """The settings of a run that are not its method's."""
+
+    steps: Count = 100_000
+    seed: Annotated[Natural, FIXED] = 0
+    seeds: Annotated[Count | None, FIXED] = None
+    device: str = "auto"
+    log_every: Count | None = None  # by default, a hundredth of the run
+    checkpoint_every: Count | None = None  # by default, a tenth of the run
+    keep_checkpoints: Count = 3
+    eval_every: Count | None = None
+    eval_episodes: Count = 20
+    eval_envs: Count | None = None  # further simulators that evaluation may create
+    init_from: Annotated[str | None, FIXED] = None
+    init_parts: Annotated[tuple[str, ...], FIXED] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    agent: Agent
+    addons: tuple[Addon, ...]
+    env: Any
+    options: Options
+
+    @classmethod
+    def resolve(cls, method: Any, env: Any, given: Mapping[str, Any]) -> Self:
+        """Later layers win: the method's defaults, its preset, the `config` file, the rest."""
+        top = flatten(given)
+        config = top.pop("config", None)
+        if not isinstance(config, Mapping | None):
+            config = read_config(Path(config))
+        layers = [flatten(config or {}), top]
+        in_file = layers[0].pop("method", None), layers[0].pop("env", None)
+        method, env = method or in_file[0], in_file[1] if env is None else env
+        if method is None:
+            raise SettingError(f"No method was given. Choose from: {', '.join(METHODS)}.")
+        kind = look_up(method, Agent)
+        choices = [layer.pop("preset") for layer in layers if "preset" in layer]
+        if (
+            isinstance(method, str)
+            and isinstance(env, str)
+            and coerce("preset", [True, *choices][-1], bool)
+        ):
+            layers.insert(0, flatten(presets(name_of(kind)).get(env.removeprefix("canter/"), {})))
+        addons = _addons(item for layer in layers for item in _listed(layer.pop("addons", None)))
+        settings = {name: value for layer in layers for name, value in layer.items()}
+        of_agent, of_addons, of_run = _route(with_env_kwargs(settings), kind, addons.keys())
+        agent = method.replace(**of_agent) if isinstance(method, Agent) else kind(**of_agent)
+        changed = tuple(addon.replace(**of_addons[cls]) for cls, addon in addons.items())
+        return cls(agent, changed, env, Options(**of_run))
+
+    def to_json(self) -> dict[str, Any]:
+        env = self.env
+        if env is not None and not (isinstance(env, str) and ":" not in env):
+            env = {CODE: env if isinstance(env, str) else reference(env)}
+        packages = ("jax", "jaxlib", "equinox", "optax", "gymnasium", "numpy")
+        return {
+            "method": class_to_json(type(self.agent)),
+            "env": env,
+            "agent": self.agent.to_json(),
+            "addons": [[class_to_json(type(addon)), addon.to_json()] for addon in self.addons],
+            "options": self.options.to_json(),
+            "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any], given: Mapping[str, Any], trust: bool) -> Self:
+        """A stored plan, with changes. `given` may also pass code that the file only names."""
+        given = flatten(given)
+        env, method = given.pop("env", None), given.pop("method", None)
+        kind = (
+            look_up(method, Agent)
+            if method
+            else class_from_json(data["method"], Agent, "method", trust)
+        )
+        stored = _stored_addons(data["addons"], _listed(given.pop("addons", None)), trust)
+        options = data.get("options", {})
+        given = with_env_kwargs(given, options, trust)
+        of_agent, of_addons, of_run = _route(given, kind, stored.keys())
+        return cls(
+            _revive(kind, data["agent"], of_agent, trust),
+            tuple(_revive(addon, stored[addon], of_addons[addon], trust) for addon in stored),
+            env if env is not None else stored_env(data, trust),
+            _revive(Options, options, of_run, trust),
+        )
+
+
+def stored_env(data: Mapping[str, Any], trust: bool) -> str | None:
+    env = data.get("env")
+    text = env[CODE] if isinstance(env, dict) else env
+    if isinstance(env, dict) or ":" in (text or ""):
+        require_trust(text, "env", trust)
+    return text
+
+
+def with_env_kwargs(
+    settings: Mapping[str, Any], stored: Mapping[str, Any] | None = None, trust: bool = False
+) -> dict[str, Any]:
+    """Flat settings, with each `env_kwargs.NAME` laid over the stored ones, as one dict."""
+    prefix = "env_kwargs."
+    rest = {name: value for name, value in settings.items() if not name.startswith(prefix)}
+    given = {name.removeprefix(prefix): settings[name] for name in settings if name not in rest}
+    given = coerce("env_kwargs", rest.pop("env_kwargs", None) or {}, dict[str, Any]) | given
+    if not given:
+        return rest
+    kept = {n: x for n, x in (stored or {}).get("env_kwargs", {}).items() if n not in given}
+    return rest | {
+        "env_kwargs": EnvOptions.from_json({"env_kwargs": kept}, trust, {}).env_kwargs | given
+    }
+
+
+def flatten(settings: Mapping[Any, Any]) -> dict[str, Any]:
+    """Tables become dotted names, and names lose their case, but for an environment's own."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        head, dot, tail = str(key).partition(".")
+        name = "env_kwargs" if dot and plain_name(head) == "env" else plain_name(head)
+        if isinstance(value, Mapping) and not dot and name != "config":
+            name = "env_kwargs" if name == "env" else name
+            items = [(name, str(key), item) for key, item in value.items()]
+        else:
+            items = [(name, tail, value)]
+        for name, tail, item in items:
+            tail = tail.strip() if name == "env_kwargs" else plain_name(tail)
+            full = tail if name in ("agent", "options") and tail else f"{name}.{tail}".rstrip(".")
+            if full in flat:
+                raise SettingError(f"{full} is set twice. Keep one.")
+            flat[full] = item
+    return flat
+
+
+def _listed(addons: Any) -> list[Any]:
+    if isinstance(addons, str) and "(" not in addons:
+        return list(coerce("addons", addons, tuple[str, ...]))
+    return [] if addons is None else list(addons) if isinstance(addons, list | tuple) else [addons]
+
+
+def _addons(items: Iterable[Any]) -> dict[type, Addon]:
+    addons = {}
+    for item in items:
+        name, args, settings = parse_call(item) if isinstance(item, str) else (item, [], {})
+        if args:
+            raise SettingError(f"Name the settings of {item}, as in {name}(warmup=1000).")
+        kind = look_up(name, Addon)
+        addons[kind] = item if isinstance(item, Addon) else kind(**settings)
+    return addons
+
+
+def _stored_addons(data: list[Any], passed: list[Any], trust: bool) -> dict[type, Any]:
+    """Each add-on's class and stored settings. Classes that the user passes need no import."""
+    classes = {cls.__name__: cls for cls in (look_up(item, Addon) for item in passed)}
+    stored = {}
+    for name, settings in data:
+        label = re.split("[:.]", name[CODE].strip("<>"))[-1] if isinstance(name, dict) else ""
+        stored[classes.get(label) or class_from_json(name, Addon, "addons", trust)] = settings
+    for cls in set(classes.values()) - stored.keys():
+        raise SettingError(f"This run has no {cls.__name__}. Start a new one, with init_from.")
+    return stored
+
+
+def _route(
+    settings: Mapping[str, Any], agent: type[Agent], addons: Iterable[type]
+) -> tuple[dict[str, Any], dict[type, dict[str, Any]], dict[str, Any]]:
+    """Sort flat settings into the method's, each add-on's, and the run's."""
+    of_agent, of_run = {}, {}
+    of_addons: dict[type, dict[str, Any]] = {addon: {} for addon in addons}
+    by_name = {name_of(addon): addon for addon in of_addons}
+    for name, value in settings.items():
+        head, _, tail = name.partition(".")
+        if name in agent.hints():
+            of_agent[name] = value
+        elif name in Options.hints():
+            of_run[name] = value
+        elif head in by_name and tail:
+            of_addons[by_name[head]][tail] = value
+        elif head in ADDONS:
+            raise SettingError(f"{name} is for an add-on. Add {head} with --with or addons=.")
+        elif owners := [cls.__name__ for cls in METHODS.values() if name in cls.hints()]:
+            raise SettingError(
+                f"{agent.__name__} has no setting {name!r}. {' and '.join(owners)} can take it."
+            )
+        else:
+            known = [*agent.hints(), *Options.hints(), "addons", "preset"]
+            raise unknown("setting", name, known, f"`canter list {name_of(agent)}` shows them all.")
+    return of_agent, of_addons, of_run
+
+
+def _revive(
+    kind: type[Settings], stored: dict[str, Any], changes: dict[str, Any], trust: bool
+) -> Any:
+    settings = kind.from_json(stored, trust, changes)
+    now = settings.to_json()
+    for name in changes.keys() & kind.fixed() & stored.keys():
+        passed_again = isinstance(stored[name], dict) and isinstance(now[name], dict)
+        if now[name] != stored[name] and not passed_again:
+            raise SettingError(
+                f"{name} cannot change in a run that exists: it is {stored[name]!r}. "
+                "Start a new run, from these weights if they fit, with init_from."
+            )
+    return settings

@@ -1,0 +1,1 @@
+"""Types, spaces, protocols and errors. Importing this package does not import JAX."""

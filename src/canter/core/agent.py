@@ -1,0 +1,111 @@
+"""What a method and an add-on must provide. Both are pure functions over arrays."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar, Protocol
+
+import equinox as eqx
+from jax import Array
+
+from canter.core.actions import Action
+from canter.core.curves import Clock, Curve
+from canter.core.errors import SettingError
+from canter.core.observations import Observation
+from canter.core.settings import FIXED, Natural, Settings, Share
+from canter.core.spec import Spec
+from canter.core.types import Metrics, Schedule, Trajectory
+
+
+class Distribution(Protocol):
+    def mode(self) -> Action: ...
+
+    def sample(self, key: Array) -> Action: ...
+
+
+class Model(eqx.Module):
+    """The networks that a policy is made of. Inputs are batches, and memory is [batch, size]."""
+
+    @abstractmethod
+    def __call__(self, obs: Observation, memory: Array) -> tuple[Distribution, Array]:
+        """How to act on `obs`, and the memory after it."""
+
+    def value(self, obs: Observation, memory: Array) -> Array:
+        raise SettingError("This policy has no critic, so it has no value.")
+
+    @property
+    def memory_size(self) -> int:
+        """By default, the total of the networks that are fields of this model."""
+        return sum(getattr(part, "memory_size", 0) for part in vars(self).values())
+
+    @property
+    def critic_fields(self) -> tuple[str, ...]:
+        """The fields of an observation that acting does not need."""
+        return ()
+
+
+class Agent(Settings):
+    """A method: its settings, and how it acts and learns."""
+
+    usual_envs: ClassVar[int] = 1  # how many to run, of a kind that is free to copy
+
+    gamma: Share = 0.99
+    action_range: Annotated[tuple[float, float] | None, FIXED] = None  # for unbounded actions
+
+    def check(self, spec: Spec) -> None:
+        """Raise SettingError if these settings cannot train on this task."""
+
+    def gauges(self, clock: Clock) -> Metrics:
+        """Values to log as they stand now. By default, every setting that follows a curve."""
+        return {
+            name: value(clock) for name, value in vars(self).items() if isinstance(value, Curve)
+        }
+
+    def schedule(self, lanes: int) -> Schedule:
+        """When to learn, given the number of environments."""
+        raise NotImplementedError
+
+    def model(self, spec: Spec, key: Array) -> Model:
+        """New networks."""
+        raise NotImplementedError
+
+    def init(self, model: Any) -> Any:
+        """All else that learning needs, such as the optimiser's state and target networks."""
+        raise NotImplementedError
+
+    def act(
+        self, model: Any, obs: Observation, memory: Array, key: Array, clock: Clock
+    ) -> tuple[Action, Array, dict[str, Array]]:
+        """Explore: the action, the next memory, and extras to keep in the trajectory."""
+        distribution, memory = model(obs, memory)
+        return distribution.sample(key), memory, {}
+
+    def update(
+        self, model: Any, state: Any, batch: Trajectory, key: Array, clock: Clock
+    ) -> tuple[Any, Any, Metrics]:
+        """Learn from a batch: the new model, the new state, and scalars to log."""
+        raise NotImplementedError
+
+
+class Addon(Settings):
+    """Wraps any method. Its statistics are saved with the policy; its carry is for training."""
+
+    warmup: Natural = 0  # steps in which only the statistics learn
+
+    def init(self, spec: Spec, lanes: int) -> tuple[Any, Any]:
+        """The first statistics and carry."""
+        return (), ()
+
+    def see(self, stats: Any, obs: Observation) -> Observation:
+        """Change what the method sees, in acting and in learning."""
+        return obs
+
+    def relabel(self, stats: Any, batch: Trajectory) -> Trajectory:
+        """Change a batch, such as its rewards, just before the method learns from it."""
+        return batch
+
+    def raw_value(self, stats: Any, value: Array) -> Array:
+        """Bring a value of relabelled rewards back to the environment's units."""
+        return value
+
+    def update(self, stats: Any, carry: Any, rollout: Trajectory, agent: Agent) -> tuple[Any, Any]:
+        """Learn from new, raw experience. This comes after the method's own update."""
+        return stats, carry

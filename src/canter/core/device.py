@@ -1,0 +1,96 @@
+"""Where programs run, and how they are compiled."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from canter.core.code import cache_folder
+from canter.core.errors import SettingError
+
+CACHE_BYTES = 2**31
+# Thread hand-offs cost more than the small operations of most RL networks. This scheduler keeps
+# them in one thread; large matrix products still use every core.
+CPU_OPTIONS = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_cpu_prefer_vector_width": 512,
+}
+
+
+@cache
+def configure() -> None:
+    """Set JAX's defaults for training. Whatever the user has set wins."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
+        _default("jax_compilation_cache_max_size", CACHE_BYTES)
+        _default("jax_persistent_cache_min_compile_time_secs", 0.05)
+    _default("jax_cpu_enable_async_dispatch", False)  # a third of the cost of a small call
+
+
+def _default(option: str, value: object) -> None:
+    if option.upper() not in os.environ:
+        jax.config.update(option, value)
+
+
+def gpu_helps(parameters: int, fused_lanes: int) -> bool:
+    """Small networks on few environments spend a GPU's time on launching kernels."""
+    return parameters >= 100_000 or fused_lanes >= 128
+
+
+def choose_device(name: str, helps: Callable[[], bool]) -> Any:
+    """The device called `name` (`cpu`, `gpu`, `gpu:1`), or for `auto` the one that suits."""
+    configure()
+    if name == "auto":
+        return jax.devices(None if jax.default_backend() != "cpu" and helps() else "cpu")[0]
+    platform, _, index = name.lower().partition(":")
+    try:
+        return jax.devices(platform)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError):
+        found = sorted({f"{d.platform}:{d.id}" for d in [*jax.devices(), *jax.devices("cpu")]})
+        raise SettingError(
+            f"There is no device {name!r}. Choose from: auto, {', '.join(found)}. "
+            "A GPU needs JAX's GPU build, such as pip install 'jax[cuda13]'."
+        ) from None
+
+
+def free_bytes(device: Any) -> int:
+    """How much more memory a program on `device` can have."""
+    if device.platform != "cpu":
+        stats = device.memory_stats()
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    import psutil
+
+    free, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():  # in a container
+        free = min(free, int(text) - psutil.Process().memory_info().rss)
+    return free
+
+
+class Program:
+    """A function that is traced now and compiled ahead of time, so it never compiles again.
+
+    Programs compile in the background, beside the tracing of the next one.
+    """
+
+    def __init__(self, function: Callable[..., Any], device: Any, *args: Any, donate: Any = ()):
+        self._device = device
+        with jax.default_device(device):
+            self._traced = jax.jit(function, donate_argnums=donate).trace(*args)
+        self.shapes = jax.tree.map(
+            lambda info: jax.ShapeDtypeStruct(info.shape, info.dtype), self._traced.out_info
+        )
+
+    def compile(self, optimise: bool = True) -> "Future[Any]":
+        options = CPU_OPTIONS if optimise else {"xla_backend_optimization_level": 0}
+        with jax.default_device(self._device):
+            lowered = self._traced.lower()
+        threads = ThreadPoolExecutor(1)
+        compiled = threads.submit(
+            lowered.compile, options if self._device.platform == "cpu" else {}
+        )
+        threads.shutdown(wait=False)
+        return compiled

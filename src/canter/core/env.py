@@ -1,0 +1,76 @@
+"""The two kinds of environment that runners drive."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from gymnasium import Space
+
+from canter.core.observations import Observation
+
+
+class Step(NamedTuple):
+    """What one step of a JAX environment gives."""
+
+    obs: Any
+    reward: Any
+    terminated: Any = False
+    truncated: Any = False
+
+
+class Env(ABC):
+    """One pure JAX environment. Runners batch it, and reset it when an episode ends."""
+
+    observation_space: Space
+    action_space: Space
+
+    @abstractmethod
+    def reset(self, key: Any) -> tuple[Any, Any]:
+        """The first state (any pytree of arrays) and observation."""
+
+    @abstractmethod
+    def step(self, state: Any, action: Any, key: Any) -> tuple[Any, Step]:
+        """The next state, and what the agent gets to know of it."""
+
+
+class HostStep(NamedTuple):
+    """One step of a batch of simulators. Its arrays are checked, and are the caller's to keep."""
+
+    next_obs: Observation  # the true successor
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    obs: Observation  # what to act on next
+    first: np.ndarray  # where `obs` starts an episode
+    valid: np.ndarray | None = None  # where a real step was taken, if not everywhere
+
+
+class HostEnv(ABC):
+    """A batch of simulators that reset themselves, under one convention."""
+
+    observation_space: Space  # of one simulator
+    action_space: Space
+    num_envs: int
+    stack: int = 1  # frames that canter stacks into each observation
+    restarts: int = 0  # simulators that failed and were replaced
+
+    @abstractmethod
+    def reset(self, seed: int) -> Observation:
+        """Start an episode in every simulator, each with its own seed derived from `seed`."""
+
+    @abstractmethod
+    def step(self, actions: Any) -> HostStep:
+        """Step with a batch of env-ready actions."""
+
+    @abstractmethod
+    def call(self, index: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of one simulator, or read one of its attributes."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

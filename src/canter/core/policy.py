@@ -1,0 +1,175 @@
+"""A trained policy: weights, observation statistics and action scaling."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from gymnasium import Space
+from jax import Array
+
+from canter.core.actions import Action
+from canter.core.agent import Addon, Agent, Model
+from canter.core.device import configure
+from canter.core.errors import EnvError, SettingError
+from canter.core.keys import method_key
+from canter.core.observations import MASK, BadValue, Observation, with_mask
+from canter.core.seeds import draw_words, seed_words
+from canter.core.spaces import unbatch
+from canter.core.spec import Spec
+
+
+class PurePolicy(eqx.Module):
+    """A policy as a pytree, for use inside compiled programs. Observations are encoded batches."""
+
+    model: Model
+    stats: dict[str, Any]  # of each add-on, by its class's name
+    addons: tuple[Addon, ...] = eqx.field(static=True)
+
+    def see(self, obs: Observation) -> Observation:
+        for addon in self.addons:
+            obs = addon.see(self.stats[type(addon).__name__], obs)
+        return obs
+
+    def act(self, obs: Observation, memory: Array, key: Array | None) -> tuple[Action, Array]:
+        """The greedy action, or with a key a sampled one, and the next memory."""
+        distribution, memory = self.model(self.see(obs), memory)
+        return distribution.mode() if key is None else distribution.sample(key), memory
+
+    def value(self, obs: Observation, memory: Array) -> Array:
+        value = self.model.value(self.see(obs), memory)
+        for addon in reversed(self.addons):
+            value = addon.raw_value(self.stats[type(addon).__name__], value)
+        return value
+
+
+def new_policy(agent: Agent, addons: tuple[Addon, ...], spec: Spec, key: Array) -> PurePolicy:
+    stats = {type(addon).__name__: addon.init(spec, 1)[0] for addon in addons}
+    return PurePolicy(agent.model(spec, key), stats, addons)
+
+
+def policy_shapes(agent: Agent, addons: tuple[Addon, ...], spec: Spec) -> PurePolicy:
+    configure()
+    return jax.eval_shape(lambda: new_policy(agent, addons, spec, jax.random.key(0)))
+
+
+class Policy:
+    """Raw observations in, env-ready actions out. Takes one observation or a batch."""
+
+    def __init__(self, pure: PurePolicy, spec: Spec, seed: int = 0) -> None:
+        configure()
+        self.spec = spec
+        # A private copy on the CPU: training reuses its own buffers, and one call is too small
+        # a job for a GPU.
+        self.pure = jax.device_put(jax.tree.map(np.array, pure), jax.devices("cpu")[0])
+        self._leaves, structure = jax.tree.flatten(self.pure)
+        self._static = _Static(structure)
+        self.seed(seed)
+
+    @property
+    def observation_space(self) -> Space:
+        return self.spec.obs.space
+
+    @property
+    def action_space(self) -> Space:
+        return self.spec.actions.space
+
+    def seed(self, seed: int) -> None:
+        """Restart the random stream of sampled actions."""
+        self._random = np.random.default_rng(seed_words(seed, "policy"))
+
+    def __call__(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
+        """The greedy action, or a sampled one."""
+        if self.pure.model.memory_size:
+            raise SettingError(
+                "This policy has memory. Call action, memory = policy.step(obs, memory), "
+                "with memory=None at the start of each episode."
+            )
+        return self.step(obs, None, deterministic, action_mask=action_mask)[0]
+
+    def step(
+        self, obs: Any, memory: Any = None, deterministic: bool = True, *, action_mask: Any = None
+    ) -> tuple[Any, np.ndarray]:
+        """The action and the next memory. Memory starts as None, or as zeros in a batch."""
+        encoded, rows = self._encode(obs, action_mask, self.pure.model.critic_fields)
+        action, memory = self.act(
+            encoded, self._memory(memory, rows), None if deterministic else self._random
+        )
+        if rows is None:
+            return unbatch(self.action_space, action)[0], memory[0]
+        return action, memory
+
+    def value(self, obs: Any, memory: Any = None, *, action_mask: Any = None) -> Any:
+        """The critic's estimate of the discounted return, in the environment's reward units."""
+        encoded, rows = self._encode(obs, action_mask, ())
+        value = np.array(_value(self._static, self._leaves, encoded, self._memory(memory, rows)))
+        return value if rows is not None else float(value[0])
+
+    def act(
+        self, obs: Observation, memory: np.ndarray, random: np.random.Generator | None
+    ) -> tuple[Any, np.ndarray]:
+        """`step` for a batch that is already encoded. With no generator, it is greedy."""
+        words = None if random is None else draw_words(random)
+        action, after = _act(self._static, self._leaves, obs, memory, words)
+        return self.spec.actions.decode(Action(*map(np.asarray, action))), np.array(after)
+
+    def _encode(
+        self, obs: Any, mask: Any, optional: tuple[str, ...]
+    ) -> tuple[Observation, int | None]:
+        if mask is not None and not self.spec.obs.masks:
+            raise SettingError("This policy was trained with no action mask, so it takes none.")
+        if mask is not None:
+            if self.spec.stack > 1:
+                mask = np.stack([mask] * self.spec.stack, axis=-2)
+            obs = with_mask(obs, mask)
+        elif self.spec.obs.masks and not (isinstance(obs, Mapping) and MASK in obs):
+            raise EnvError(
+                f"This policy needs the action mask: give the observation's {MASK!r} key, or "
+                "pass action_mask=env.action_masks()."
+            )
+        try:
+            rows = self.spec.obs.rows(obs, optional)
+            encoded = self.spec.obs.encode(obs, rows, optional)
+        except BadValue as error:
+            raise EnvError(f"The policy cannot use this input: {error}.") from None
+        if self.spec.obs.masks and self.spec.stuck(encoded).any():
+            raise EnvError("The action mask allows no action. Leave at least one legal.")
+        return encoded, rows
+
+    def _memory(self, memory: Any, rows: int | None) -> np.ndarray:
+        size = self.pure.model.memory_size
+        if memory is None:
+            return np.zeros((rows or 1, size), np.float32)
+        expected = (size,) if rows is None else (rows, size)
+        if np.shape(memory) != expected:
+            raise SettingError(
+                f"The memory has shape {np.shape(memory)}, not {expected}. Pass what the last "
+                "step returned, or None to start again."
+            )
+        return np.asarray(memory, np.float32).reshape(rows or 1, size)
+
+
+class _Static:
+    """A tree structure that is hashed once, since jit hashes static arguments at every call."""
+
+    def __init__(self, structure: Any) -> None:
+        self.structure, self._hash = structure, hash(structure)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self.structure == other.structure
+
+
+@partial(jax.jit, static_argnums=0)
+def _act(static: _Static, leaves: Any, obs: Observation, memory: Array, words: Any) -> Any:
+    key = None if words is None else method_key(words)
+    return static.structure.unflatten(leaves).act(obs, memory, key)
+
+
+@partial(jax.jit, static_argnums=0)
+def _value(static: _Static, leaves: Any, obs: Observation, memory: Array) -> Array:
+    return static.structure.unflatten(leaves).value(obs, memory)

@@ -1,0 +1,99 @@
+"""What a method knows of its task."""
+
+import json
+import math
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space
+
+from canter.core.actions import Actions
+from canter.core.errors import SettingError
+from canter.core.observations import Observation, Observations
+from canter.core.spaces import space_from_json, space_to_json
+
+
+class Spec:
+    """A task's two spaces. `stack` is how many frames canter stacked into each observation."""
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        stack: int = 1,
+        action_range: tuple[float, float] | None = None,
+    ) -> None:
+        self.obs = Observations(observation_space)
+        self.actions = Actions(action_space, action_range)
+        self.stack, self.action_range = stack, action_range
+        sizes = self.actions.sizes
+        flags = sum(math.prod(f.shape) for f in self.obs.fields if f.kind == "mask") // stack
+        if self.obs.masks and flags != sum(sizes):
+            raise SettingError(
+                f"The action mask has {flags} entries, but {action_space} has {sum(sizes)} "
+                "discrete options. Give one entry for each option of each choice, in order."
+            )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    @cached_property
+    def _text(self) -> str:
+        return json.dumps(self.to_json())
+
+    def mask(self, obs: Observation) -> Any:
+        """Which options are legal, bool [..., options], or None if the task has no mask."""
+        parts = []
+        for field in self.obs.fields:
+            if field.kind == "mask":
+                value = obs[field.name]
+                lead = value.shape[: value.ndim - len(field.shape)]
+                parts.append(value.reshape(*lead, self.stack, -1)[..., -1, :])  # the newest frame
+        return parts[0].__array_namespace__().concatenate(parts, axis=-1) if parts else None
+
+    def stuck(self, obs: Observation) -> Any:
+        """Where the mask leaves some choice with no legal option, bool [...]."""
+        mask, stuck = self.mask(obs), False
+        ends = np.cumsum(self.actions.sizes)
+        for start, end in zip(ends - self.actions.sizes, ends, strict=True):
+            stuck = stuck | ~mask[..., start:end].any(-1)
+        return stuck
+
+    def random_actions(self, obs: Observation, random: np.random.Generator) -> Any:
+        """A uniform, legal, env-ready action for each of a batch of encoded observations."""
+        lanes, sizes = len(next(iter(obs.values()))), self.actions.sizes
+        scores = random.random((lanes, sum(sizes))) + (self.mask(obs) if self.obs.masks else 0)
+        action = self.actions.zeros(lanes)
+        for column, part in enumerate(np.split(scores, np.cumsum(sizes, dtype=int), axis=1)[:-1]):
+            action.discrete[:, column] = part.argmax(1)
+        action.continuous[:] = random.uniform(-1, 1, action.continuous.shape)
+        return self.actions.decode(action)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "observation_space": space_to_json(self.obs.space),
+            "action_space": space_to_json(self.actions.space),
+            "stack": self.stack,
+            "action_range": self.action_range and list(self.action_range),
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        spaces = [space_from_json(data[name]) for name in ("observation_space", "action_space")]
+        return cls(spaces[0], spaces[1], data["stack"], data["action_range"])
+
+    def require_fit(self, observation_space: Space, action_space: Space) -> None:
+        """Refuse an environment on which a policy for this task would mean something else."""
+        found = Observations(observation_space)
+        same_fields = set(found.fields) == set(self.obs.fields) and found.starts == self.obs.starts
+        if not same_fields or space_to_json(action_space) != space_to_json(self.actions.space):
+            spaces = (self.obs.space, self.actions.space, observation_space, action_space)
+            mine, my_actions, its, its_actions = (" ".join(str(s).split()) for s in spaces)
+            raise SettingError(
+                f"The policy maps {mine} to {my_actions}, but the environment has {its} and "
+                f"{its_actions}. Use an environment with the spaces that it was trained on."
+            )

@@ -1,0 +1,45 @@
+"""The data that passes between methods and runners."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from canter.core.actions import Action
+from canter.core.observations import Observation
+
+Metrics = dict[str, Array]
+
+
+class Trajectory(NamedTuple):
+    """Experience. Every leaf is [time, lane, ...].
+
+    `first` is what separates episodes. A step may follow with `first` set although the one before
+    neither terminated nor was truncated: a simulator was replaced, or a run was resumed.
+    """
+
+    obs: Observation
+    action: Action
+    reward: Any
+    next_obs: Observation  # the true successor, never the result of a reset
+    terminated: Any
+    truncated: Any
+    first: Any
+    memory: Any  # before the step; zeros where `first`
+    extras: dict[str, Any]  # whatever the method's `act` asked to keep
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """When a method learns, and from what.
+
+    With no `buffer_size`, `update` is given each rollout once. With one, rollouts go to a replay,
+    and `update` is given `batch` windows of `window` steps, `updates_per_step` times a step.
+    """
+
+    rollout: int  # steps in each lane between rounds of learning
+    buffer_size: int | None = None
+    batch: int = 1
+    window: int = 1
+    updates_per_step: float = 1.0
+    warmup: int = 0  # steps before the first update

@@ -1,0 +1,1 @@
+"""Built-in JAX environments, and batches of simulators on the host."""

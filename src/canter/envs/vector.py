@@ -1,0 +1,108 @@
+"""A ready-made Gymnasium vector environment, in any autoreset mode, under canter's convention."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from canter.core.env import HostEnv, HostStep
+from canter.core.errors import SettingError
+from canter.core.observations import BadValue, Observation, with_mask
+from canter.core.spec import Spec
+from canter.envs.checks import blame, checked_flags, checked_rewards, require_legal_action
+from canter.envs.simulators import Copied, Simulators, flat_mask, has_mask_key, with_mask_space
+
+
+class Vector(HostEnv):
+    """`owned` ones are closed with this. `seeded` ones took their seeds when they were made."""
+
+    def __init__(self, envs: VectorEnv, owned: bool = False, seeded: bool = False) -> None:
+        self._envs, self._owned, self._seeded = envs, owned, seeded
+        self._base = base = getattr(envs, "unwrapped", envs)
+        self.num_envs = envs.num_envs
+        self.observation_space = envs.single_observation_space
+        self.action_space = envs.single_action_space
+        # The instance knows best: metadata can be shared between environments of one class.
+        mode = getattr(base, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        if isinstance(base, SyncVectorEnv) and self._mode is AutoresetMode.SAME_STEP:
+            # Gymnasium does not copy a final observation before the reset that may overwrite it.
+            base.envs = [env if isinstance(env, Copied) else Copied(env) for env in base.envs]
+        self._masks = None if has_mask_key(self.observation_space) else self._find_masks()
+        if self._masks:
+            self.observation_space = with_mask_space(self.observation_space, self.action_space)
+        self._spec = Spec(self.observation_space, self.action_space)
+
+    def reset(self, seed: int) -> Observation:
+        self._steps, self._ended = 0, np.zeros(self.num_envs, bool)
+        raw, _ = self._envs.reset(seed=None if self._seeded else seed)
+        try:
+            obs = self._encode(raw)
+            require_legal_action(self._spec, obs)
+        except BadValue as error:
+            raise blame(error, 0) from None
+        return obs
+
+    def step(self, actions: Any) -> HostStep:
+        self._steps += 1
+        try:
+            return self._step(actions)
+        except BadValue as error:
+            raise blame(error, self._steps) from None
+
+    def call(self, index: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self._base, SyncVectorEnv):
+            raise SettingError(
+                f"{type(self._base).__name__} cannot call one of its environments alone. "
+                "Pass canter a function that makes one environment."
+            )
+        return Simulators(self._base.envs).call(index, name, args, kwargs)
+
+    def close(self) -> None:
+        if self._owned:
+            self._envs.close()
+
+    def _step(self, actions: Any) -> HostStep:
+        raw, rewards, terminations, truncations, info = self._envs.step(actions)
+        reward = checked_rewards(rewards, self.num_envs)
+        terminated = checked_flags(terminations, self.num_envs)
+        truncated = checked_flags(truncations, self.num_envs)
+        obs = next_obs = self._encode(raw)
+        first = ended = terminated | truncated
+        valid, live = None, np.ones_like(ended)
+        if self._mode is AutoresetMode.NEXT_STEP:
+            first, self._ended, live = self._ended, ended, ~ended
+            valid = ~first if first.any() else None
+        elif ended.any() and self._mode is AutoresetMode.DISABLED:
+            obs = self._encode(self._envs.reset(options={"reset_mask": ended.copy()})[0])
+        elif ended.any():
+            next_obs = self._with_finals(obs, info, ended)
+        require_legal_action(self._spec, obs, live)
+        return HostStep(next_obs, reward, terminated, truncated, obs, first, valid)
+
+    def _with_finals(self, obs: Observation, info: dict[str, Any], ended: Any) -> Observation:
+        if "final_obs" not in info:
+            raise BadValue("it resets in the same step, but its info has no 'final_obs'")
+        next_obs = {name: batch.copy() for name, batch in obs.items()}
+        for lane in np.flatnonzero(ended):
+            final = info["final_obs"][lane]
+            if self._masks:  # the simulator has been reset, so its last mask is gone
+                final = with_mask(final, np.ones(sum(self._spec.actions.sizes), bool))
+            for name, row in self._spec.obs.encode(final, None).items():
+                next_obs[name][lane] = row[0]
+        return next_obs
+
+    def _encode(self, raw: Any) -> Observation:
+        if self._masks:
+            raw = with_mask(raw, [flat_mask(mask) for mask in self._masks()])
+        return self._spec.obs.encode(raw, self.num_envs)
+
+    def _find_masks(self) -> Any:
+        if hasattr(self._envs, "action_masks"):
+            return self._envs.action_masks
+        base = self._base
+        if isinstance(base, SyncVectorEnv | AsyncVectorEnv) and all(
+            base.call("has_wrapper_attr", "action_masks")
+        ):
+            return lambda: base.call("action_masks")
+        return None

@@ -1,0 +1,50 @@
+"""Wrappers for JAX environments. On the host, Gymnasium's own do the same jobs."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from gymnasium.vector.utils import batch_space
+from jax import Array
+
+from canter.core.env import Env, Step
+
+
+class TimeLimit(Env):
+    def __init__(self, env: Env, steps: int) -> None:
+        self.env, self.steps = env, steps
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    def reset(self, key: Array) -> tuple[Any, Any]:
+        inner, obs = self.env.reset(key)
+        return {"inner": inner, "time": jnp.zeros((), jnp.int32)}, obs
+
+    def step(self, state: Any, action: Any, key: Array) -> tuple[Any, Step]:
+        inner, outcome = self.env.step(state["inner"], action, key)
+        step, time = Step(*outcome), state["time"] + 1
+        truncated = jnp.logical_or(step.truncated, time >= self.steps)
+        return {"inner": inner, "time": time}, step._replace(truncated=truncated)
+
+
+class FrameStack(Env):
+    """The last `frames` observations, oldest first. An episode starts with copies of its first."""
+
+    def __init__(self, env: Env, frames: int) -> None:
+        self.env, self.frames = env, frames
+        self.observation_space = batch_space(env.observation_space, frames)
+        self.action_space = env.action_space
+
+    def reset(self, key: Array) -> tuple[Any, Any]:
+        inner, obs = self.env.reset(key)
+        stack = jax.tree.map(lambda frame: jnp.stack([frame] * self.frames), obs)
+        return {"inner": inner, "stack": stack}, stack
+
+    def step(self, state: Any, action: Any, key: Array) -> tuple[Any, Step]:
+        inner, outcome = self.env.step(state["inner"], action, key)
+        step = Step(*outcome)
+        stack = jax.tree.map(
+            lambda old, new: jnp.concatenate([old[1:], jnp.asarray(new)[None]]),
+            state["stack"],
+            step.obs,
+        )
+        return {"inner": inner, "stack": stack}, step._replace(obs=stack)

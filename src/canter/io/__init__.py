@@ -1,0 +1,1 @@
+"""What canter reads from disk and writes to it."""

@@ -1,0 +1,131 @@
+"""New and resumed jobs: which seeds train together, and in which folders."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from canter.config import Plan
+from canter.core.env import Env
+from canter.core.errors import SettingError
+from canter.core.interrupts import Interrupts
+from canter.core.seeds import derive_seed
+from canter.envs.sources import opened
+from canter.io.folder import Folder, fresh_path, newest_checkpoints, require_vacant
+from canter.loop import Loop, Saved, label, member_settings
+from canter.run import Interrupted, Report, Run, Runs
+
+Reports = Generator[Callable[[], Report], None, None]
+
+
+class Job:
+    """Seeds train together on a JAX environment, and one after another on the host."""
+
+    def __init__(self, progress: bool) -> None:
+        self._progress, self._interrupts = progress, Interrupts()
+        self._locks, self._runs = ExitStack(), list[Run]()
+        self._root: Folder | None = None
+        self._folders: dict[int, Folder] = {}
+
+    @property
+    def result(self) -> Run | Runs:
+        assert self._root is not None
+        single = self._runs[0].path == self._root.path
+        return self._runs[0] if single else Runs(self._root.path, self._runs)
+
+    def new(self, plan: Plan, out: Path | None) -> Reports:
+        if plan.env is None:
+            raise SettingError("No environment was given. Pass an id such as CartPole-v1.")
+        if out is not None:
+            require_vacant(out.expanduser())
+        options = plan.options
+        seeds = range(options.seed, options.seed + (options.seeds or 1))
+
+        def claim() -> None:
+            self._root = root = Folder(out or fresh_path(label(plan).replace(" on ", " ")))
+            self._locks.enter_context(root.locked())
+            require_vacant(root.path)
+            for seed in seeds:
+                folder = Folder(root.path / f"seed-{seed}") if options.seeds else root
+                if options.seeds:
+                    self._locks.enter_context(folder.locked())
+                    folder.write_settings(member_settings(plan, seed))  # so it can be resumed
+                self._folders[seed] = folder
+
+        return self._watched(self._train(plan, seeds, claim))
+
+    def resumed(self, path: Path, changes: Mapping[str, Any], trust: bool) -> Reports:
+        def groups() -> Reports:
+            self._root = Folder(path)
+            alike: list[tuple[Plan, list[int]]] = []
+            for folder in self._root.members():
+                self._locks.enter_context(folder.locked())
+                stored = folder.read_settings()
+                if stored.get("runner") == "trainer":
+                    raise SettingError(f"{path} has no environment. Use canter.Trainer.load.")
+                plan = Plan.from_json(stored, changes, trust)
+                seed = plan.options.seed
+                self._folders[seed] = folder
+                if (
+                    alike
+                    and replace(plan, options=plan.options.replace(seed=alike[-1][1][0]))
+                    == alike[-1][0]
+                ):
+                    alike[-1][1].append(seed)
+                else:
+                    alike.append((plan, [seed]))
+            for plan, seeds in alike:
+                yield from self._train(plan, seeds, lambda: None)
+
+        return self._watched(groups())
+
+    def _train(self, plan: Plan, seeds: Sequence[int], claim: Callable[[], None]) -> Reports:
+        waiting = list(seeds)
+        while waiting:
+            first = self._folders.get(waiting[0])
+            # A resumed run's simulators get new seeds, so that they do not replay old episodes.
+            reached = max(first.checkpoints.steps(), default=0) if first else 0
+            env_seed = derive_seed(waiting[0], "env", reached)
+            with opened(plan.env, plan.options, plan.agent.usual_envs, env_seed) as env:
+                group = waiting[
+                    : len(waiting) if isinstance(env, Env) and self._in_step(waiting) else 1
+                ]
+                del waiting[: len(group)]
+
+                def folders(group: list[int] = group) -> list[Folder]:
+                    if not self._folders:
+                        claim()
+                    return [self._folders[seed] for seed in group]
+
+                saved: Saved = newest_checkpoints(folders()) if first else []
+                loop = Loop(
+                    plan, env, group, env_seed, folders, saved, self._interrupts, self._progress
+                )
+                del saved
+                try:
+                    yield from loop.reports()
+                finally:
+                    self._runs += loop.runs
+
+    def _in_step(self, seeds: Sequence[int]) -> bool:
+        """Whether these seeds can go on from one step, with no seed losing much."""
+        if not self._folders:
+            return True
+        steps = [self._folders[seed].checkpoints.steps() for seed in seeds]
+        return not all(steps) or bool(set.intersection(*(set(s[-2:]) for s in steps)))
+
+    def _watched(self, reports: Reports) -> Reports:
+        """Handle Ctrl-C while canter works, and leave it alone while the caller does."""
+        with self._locks, closing(reports):
+            while True:
+                try:
+                    with self._interrupts.watching():
+                        report = next(reports, None)
+                except KeyboardInterrupt:
+                    if not self._runs:
+                        raise
+                    raise Interrupted(self.result) from None
+                if report is None:
+                    return
+                yield report

@@ -1,0 +1,109 @@
+"""Dense and recurrent layers. They take any number of leading axes, so none needs a `vmap`."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Activation = Literal["tanh", "relu", "elu", "gelu", "silu", "leaky_relu", "mish", "sigmoid"]
+Memory = Literal[None, "gru", "lstm"]
+
+
+class Dense(eqx.Module):
+    weight: Array
+    bias: Array
+
+    def __call__(self, x: Array) -> Array:
+        return x @ self.weight + self.bias
+
+
+def dense_layers(
+    shapes: Sequence[tuple[int, int]], gains: Sequence[float], key: Array
+) -> list[Dense]:
+    """Uniform weights with the scale of an orthogonal matrix times each gain, and zero biases.
+
+    They share one draw, since each call to a sampler is compiled apart.
+    """
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    noise = jax.random.uniform(key, (ends[-1],), minval=-1, maxval=1)
+    return [
+        Dense(part.reshape(shape) * gain * math.sqrt(3 / max(shape)), jnp.zeros(shape[1]))
+        for part, shape, gain in zip(jnp.split(noise, ends[:-1]), shapes, gains, strict=True)
+    ]
+
+
+class MLP(eqx.Module):
+    """Hidden layers, then a linear output whose first weights are scaled by `gain`."""
+
+    layers: list[Dense]
+    activation: Activation = eqx.field(static=True)
+
+    def __init__(self, sizes: Sequence[int], activation: Activation, gain: float, key: Array):
+        gains = [math.sqrt(2)] * (len(sizes) - 2) + [gain]
+        self.layers = dense_layers(list(itertools.pairwise(sizes)), gains, key)
+        self.activation = activation
+
+    def __call__(self, x: Array) -> Array:
+        for layer in self.layers[:-1]:
+            x = getattr(jax.nn, self.activation)(layer(x))
+        return self.layers[-1](x)
+
+
+class Recurrent(eqx.Module):
+    """An embedding, then a GRU or an LSTM. The output is the cell's, beside the embedding.
+
+    The cell's work on its input is apart from `step`, so that a sequence does it in one product.
+    """
+
+    embed: Dense
+    from_input: Dense
+    from_state: Dense
+    kind: Memory = eqx.field(static=True)
+    width: int = eqx.field(static=True)
+
+    def __init__(self, kind: Memory, inputs: int, width: int, key: Array) -> None:
+        gates = 4 if kind == "lstm" else 3
+        shapes = [(inputs, width), (width, gates * width), (width, gates * width)]
+        gains = [math.sqrt(2), math.sqrt(gates), math.sqrt(gates)]
+        self.embed, self.from_input, self.from_state = dense_layers(shapes, gains, key)
+        self.kind, self.width = kind, width
+
+    @property
+    def memory_size(self) -> int:
+        return 2 * self.width if self.kind == "lstm" else self.width
+
+    def __call__(self, x: Array, memory: Array) -> tuple[Array, Array]:
+        x = jnp.tanh(self.embed(x))
+        memory = self._step(self.from_input(x), memory)
+        return self._output(x, memory), memory
+
+    def unroll(self, x: Array, memory: Array, first: Array) -> tuple[Array, Array]:
+        """Outputs and memories after each step of [time, ...]. Memory clears where `first`."""
+
+        def step(memory: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+            memory = self._step(inputs[0], jnp.where(inputs[1][..., None], 0.0, memory))
+            return memory, memory
+
+        x = jnp.tanh(self.embed(x))
+        _, memories = jax.lax.scan(step, memory, (self.from_input(x), first))
+        return self._output(x, memories), memories
+
+    def _output(self, x: Array, memory: Array) -> Array:
+        return jnp.concatenate([memory[..., : self.width], x], axis=-1)
+
+    def _step(self, driven: Array, memory: Array) -> Array:
+        hidden = memory[..., : self.width]
+        if self.kind == "lstm":
+            admit, forget, new, show = jnp.split(driven + self.from_state(hidden), 4, axis=-1)
+            kept = jax.nn.sigmoid(forget + 1) * memory[..., self.width :]
+            cell = kept + jax.nn.sigmoid(admit) * jnp.tanh(new)
+            return jnp.concatenate([jax.nn.sigmoid(show) * jnp.tanh(cell), cell], axis=-1)
+        x, h = jnp.split(driven, 3, axis=-1), jnp.split(self.from_state(hidden), 3, axis=-1)
+        reset, keep = jax.nn.sigmoid(x[0] + h[0]), jax.nn.sigmoid(x[1] + h[1])
+        return keep * hidden + (1 - keep) * jnp.tanh(x[2] + reset * h[2])

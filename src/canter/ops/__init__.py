@@ -1,0 +1,1 @@
+"""Small pure functions that methods are built from."""

@@ -1,0 +1,132 @@
+"""Distributions over actions."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from canter.core.actions import Action, Actions
+
+Squash = Literal["clip", "tanh", "softsign"]
+ILLEGAL = -1e30  # finite, so that zero probability times this logit is zero
+
+
+@dataclass(frozen=True)
+class Hybrid:
+    """A categorical for each discrete choice, and a Gaussian for each continuous dimension.
+
+    A draw is an action before squashing. `log_prob` and `entropy` are those of the draw.
+    """
+
+    actions: Actions
+    logits: Array  # [..., options], every choice's options side by side
+    mean: Array  # [..., dimensions]
+    log_std: Array
+    squash: Squash
+    mask: Array | None = None
+
+    def draw(self, key: Array) -> Action:
+        discrete_key, continuous_key = jax.random.split(key) if self._mixed else (key, key)
+        logits = self._table()
+        discrete = _best(logits + jax.random.gumbel(discrete_key, logits.shape))
+        noise = jax.random.normal(continuous_key, self.mean.shape)
+        return Action(discrete, self.mean + jnp.exp(self.log_std) * noise)
+
+    def squashed(self, draw: Action) -> Action:
+        """Bring the bounded dimensions of a draw into [-1, 1]."""
+        squash = {"clip": jax.nn.hard_tanh, "tanh": jnp.tanh, "softsign": jax.nn.soft_sign}
+        inside = squash[self.squash](draw.continuous)
+        return Action(draw.discrete, jnp.where(self.actions.bounded, inside, draw.continuous))
+
+    def sample(self, key: Array) -> Action:
+        return self.squashed(self.draw(key))
+
+    def mode(self) -> Action:
+        return self.squashed(Action(_best(self._table()), self.mean))
+
+    def log_prob(self, draw: Action) -> Array:
+        log_p = jax.nn.log_softmax(self._table())
+        chosen = draw.discrete[..., None] == jnp.arange(log_p.shape[-1])
+        noise = (draw.continuous - self.mean) * jnp.exp(-self.log_std)
+        gaussian = -0.5 * noise**2 - self.log_std - 0.5 * math.log(2 * math.pi)
+        return jnp.where(chosen, log_p, 0.0).sum((-2, -1)) + gaussian.sum(-1)
+
+    def entropy(self) -> Array:
+        log_p = jax.nn.log_softmax(self._table())
+        gaussian = self.log_std + 0.5 * math.log(2 * math.pi * math.e)
+        return -(jnp.exp(log_p) * log_p).sum((-2, -1)) + gaussian.sum(-1)
+
+    def sample_with_log_prob(self, key: Array) -> tuple[Action, Array]:
+        """A differentiable sample and its density after a smooth squash (Haarnoja et al. 2018)."""
+        draw = self.draw(key)
+        x = draw.continuous
+        if self.squash == "tanh":
+            log_slope = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
+        else:
+            log_slope = -2 * jnp.log1p(jnp.abs(x))
+        return self.squashed(draw), self.log_prob(draw) - (self.actions.bounded * log_slope).sum(-1)
+
+    @property
+    def _mixed(self) -> bool:
+        return bool(self.actions.sizes and self.actions.dimensions)
+
+    def _table(self) -> Array:
+        """Logits as [..., choices, most options], with padding and illegal options ruled out."""
+        logits = self.logits if self.mask is None else jnp.where(self.mask, self.logits, ILLEGAL)
+        sizes = np.array(self.actions.sizes, int)
+        options = np.arange(sizes.max(initial=1))
+        if (sizes == len(options)).all():
+            return logits.reshape(*logits.shape[:-1], len(sizes), len(options))
+        real = options < sizes[:, None]
+        columns = np.where(real, (np.cumsum(sizes) - sizes)[:, None] + options, 0)
+        return jnp.where(real, logits[..., columns], 2 * ILLEGAL)
+
+
+@dataclass(frozen=True)
+class EpsilonGreedy:
+    """The best legal joint action, or with probability `epsilon` any legal one."""
+
+    actions: Actions
+    q: Array  # [..., joint actions]
+    epsilon: Array | float
+    mask: Array | None = None  # [..., options]
+
+    def best(self) -> Array:
+        """The index of the best legal joint action."""
+        return self._legal_best(self.q)
+
+    def mode(self) -> Action:
+        return self._action(self.best())
+
+    def sample(self, key: Array) -> Action:
+        noise = jax.random.uniform(key, (*self.q.shape[:-1], 1 + self.q.shape[-1]))
+        explore = noise[..., :1] < self.epsilon
+        return self._action(self._legal_best(jnp.where(explore, noise[..., 1:], self.q)))
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        return self.actions.sizes
+
+    def _legal_best(self, scores: Array) -> Array:
+        if self.mask is not None:
+            parts = np.indices(self._sizes).reshape(len(self._sizes), -1).T
+            legal = self.mask[..., parts + np.cumsum(self._sizes) - self._sizes].all(-1)
+            scores = jnp.where(legal, scores, -jnp.inf)
+        return _best(scores)
+
+    def _action(self, index: Array) -> Action:
+        discrete = jnp.stack(jnp.unravel_index(index, self._sizes), axis=-1)
+        return Action(discrete, jnp.zeros((*index.shape, 0)))
+
+
+def joint_index(actions: Actions, action: Action) -> Array:
+    """The place of a discrete action among all combinations of its choices."""
+    return jnp.ravel_multi_index(jnp.unstack(action.discrete, axis=-1), actions.sizes, "clip")
+
+
+def _best(scores: Array) -> Array:
+    return jax.lax.argmax(scores, scores.ndim - 1, jnp.int32)

@@ -1,0 +1,61 @@
+"""Returns and advantages. Time is the leading axis."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from canter.core.types import Trajectory
+
+
+def continues(batch: Trajectory) -> Array:
+    """Where the batch holds the next step of the same episode, bool [time, ...]."""
+    follows = jnp.concatenate([~batch.first[1:], jnp.zeros_like(batch.first[:1])])
+    return follows & ~batch.terminated & ~batch.truncated
+
+
+def gae(batch: Trajectory, value: Array, next_value: Array, gamma: float, lam: float) -> Array:
+    """Generalised advantage estimates (Schulman et al. 2016, eq. 16).
+
+    `next_value` is that of the true next observation, so a time limit is not taken for an end.
+    """
+    error = batch.reward + gamma * jnp.where(batch.terminated, 0.0, next_value) - value
+
+    def accumulate(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        advantage = step[0] + step[1] * later
+        return advantage, advantage
+
+    decay = gamma * lam * continues(batch)
+    return jax.lax.scan(accumulate, jnp.zeros_like(error[0]), (error, decay), reverse=True)[1]
+
+
+def n_step(batch: Trajectory, gamma: float, n: int) -> tuple[Array, Array, Array]:
+    """The parts of an n-step target, `reward + discount * V(next_obs[last])`.
+
+    Returns `reward`, `discount` and `last`, each [time - n + 1, lane]. A sum stops early where its
+    episode does, and is discounted by its real length.
+    """
+    starts = len(batch.reward) - n + 1
+    ahead = jnp.arange(n)[:, None] + jnp.arange(starts)  # [n, starts]
+    onward = continues(batch)[ahead]
+    counted = jnp.cumprod(jnp.concatenate([jnp.ones_like(onward[:1]), onward[:-1]]), 0, dtype=int)
+    reward = (counted * gamma ** jnp.arange(n)[:, None, None] * batch.reward[ahead]).sum(0)
+    length = counted.sum(0)
+    last = jnp.arange(starts)[:, None] + length - 1
+    return reward, jnp.where(at_times(batch.terminated, last), 0.0, gamma**length), last
+
+
+def at_times(tree: Any, times: Array) -> Any:
+    """Each lane's rows at its own `times`: leaves [time, lane, ...] to [*times.shape, ...]."""
+    return jax.tree.map(lambda leaf: leaf[times, jnp.arange(times.shape[1])], tree)
+
+
+def running_sum(carried: Array, reward: Array, first: Array, gamma: float = 1.0) -> Array:
+    """The discounted sum of each episode's rewards so far, going on from `carried`."""
+
+    def add(total: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = jnp.where(step[1], 0, gamma * total) + step[0]
+        return total, total
+
+    return jax.lax.scan(add, carried, (reward, first))[1]

@@ -1,0 +1,49 @@
+"""Progress on standard error: a live bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+LINE_SECONDS = 5.0
+
+
+class Progress:
+    def __init__(self, label: str, total: int, shown: bool) -> None:
+        self._label, self._total, self._shown = label, total, shown
+        self._bar: Any = None
+        self._last = time.monotonic()
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        if not (self._shown and sys.stderr.isatty()):
+            self.say(f"Training {self._label} for {self._total:,} steps")
+            yield
+            return
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        columns = BarColumn(None), TextColumn("{task.description}", markup=False)
+        self.say(f"Training {self._label}")
+        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as self._bar:
+            self._task = self._bar.add_task("compiling", total=self._total)
+            yield
+
+    def say(self, line: str) -> None:
+        if self._shown:
+            print(line, file=sys.stderr, flush=True)
+
+    def is_due(self) -> bool:
+        return self._shown and time.monotonic() - self._last >= (0.1 if self._bar else LINE_SECONDS)
+
+    def show(self, steps: int, rate: float, recent_return: float | None) -> None:
+        self._last = time.monotonic()
+        left = timedelta(seconds=round(max(self._total - steps, 0) / rate)) if rate else "?"
+        score = "no episode yet" if recent_return is None else f"return {recent_return:.5g}"
+        line = f"{steps:,}/{self._total:,} steps, {rate:,.0f}/s, {left} left, {score}"
+        if self._bar:
+            self._bar.update(self._task, completed=steps, description=line)
+        else:
+            self.say(line)

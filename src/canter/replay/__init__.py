@@ -1,0 +1,1 @@
+"""Replay: one ring of raw steps, sampled in windows."""

@@ -1,0 +1,141 @@
+"""A ring of steps, beside a ring of frames that holds each observation once.
+
+Each lane keeps its frames in order: the whole first observation of an episode, then one new frame
+for each step. A step points at its newest frame, so its observation, its true successor and any
+frame stack are all slices of that ring.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from canter.core.errors import SettingError
+from canter.core.observations import Observation
+from canter.core.spec import Spec
+from canter.core.types import Trajectory
+
+ROOMY_BYTES = 2**28  # up to this size, there are frames enough even for one-step episodes
+SPARE = 0.005  # beyond it, the share of extra frames for the starts of episodes
+
+
+class Replay(NamedTuple):
+    steps: Trajectory  # [rows, lane, ...], with no observations
+    frame: Array  # [rows, lane]: which of its lane's frames each step saw last
+    frames: Observation  # [frame rows, lane, ...]
+    steps_written: Array
+    frames_written: Array  # [lane]
+
+
+@dataclass(frozen=True)
+class Ring:
+    """The sizes of a replay, and the pure functions on it.
+
+    If episodes are so short that the frames run out first, the oldest steps expire with them.
+    """
+
+    spec: Spec
+    lanes: int
+    rows: int
+    frame_rows: int
+
+    @classmethod
+    def sized(cls, spec: Spec, lanes: int, capacity: int, rollout: int, window: int) -> "Ring":
+        rows, least = -(-capacity // lanes), max(rollout, window)
+        if rows < least:
+            raise SettingError(
+                f"buffer_size={capacity} cannot hold {least} steps of each of {lanes} "
+                f"environments. Make it at least {least * lanes}."
+            )
+        frame_bytes = sum(leaf.nbytes for leaf in spec.obs.zeros(lanes).values()) // spec.stack
+        worst, roomy = rows * (1 + spec.stack), ROOMY_BYTES // max(frame_bytes, 1)
+        tight = math.ceil(rows * (1 + SPARE)) + least * (1 + spec.stack)
+        return cls(spec, lanes, rows, min(worst, max(roomy, tight)))
+
+    def init(self, like: Trajectory) -> Replay:
+        """An empty replay for rollouts shaped `like` this one."""
+
+        def empty(rows: int, tree: Any) -> Any:
+            return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), tree)
+
+        newest = jax.eval_shape(lambda obs: self._frames(obs, -1), like.obs)
+        return Replay(
+            steps=empty(self.rows, like._replace(obs={}, next_obs={})),
+            frame=jnp.zeros((self.rows, self.lanes), jnp.int32),
+            frames=empty(self.frame_rows, newest),
+            steps_written=jnp.zeros((), jnp.int32),
+            frames_written=jnp.zeros(self.lanes, jnp.int32),
+        )
+
+    def add(self, replay: Replay, rollout: Trajectory) -> Replay:
+        stack, lane = self.spec.stack, jnp.arange(self.lanes)
+        written = replay.frames_written + jnp.cumsum(1 + stack * rollout.first, 0, jnp.int32)
+        frame = written - 2  # the last one written is the successor
+        # Each step offers its stack and its successor. The stack is dropped unless it is first.
+        places = [
+            jnp.where(rollout.first, (frame - back) % self.frame_rows, self.frame_rows)
+            for back in reversed(range(stack))
+        ] + [(frame + 1) % self.frame_rows]
+        offered = [self._frames(rollout.obs, i) for i in range(stack)]
+        frames = jax.tree.map(
+            lambda ring, *new: ring.at[jnp.stack(places), lane].set(jnp.stack(new), mode="drop"),
+            replay.frames,
+            *offered,
+            self._frames(rollout.next_obs, -1),
+        )
+        rows = (replay.steps_written + jnp.arange(len(frame))) % self.rows
+        steps, frame = jax.tree.map(
+            lambda ring, new: ring.at[rows].set(new, unique_indices=True),
+            (replay.steps, replay.frame),
+            (rollout._replace(obs={}, next_obs={}), frame),
+        )
+        return Replay(steps, frame, frames, replay.steps_written + len(rows), written[-1])
+
+    def sample(self, replay: Replay, key: Array, batch: int, window: int) -> Trajectory:
+        """`batch` windows of consecutive steps, [window, batch, ...], drawn uniformly.
+
+        A window never crosses the write head. It may cross episodes, which `first` shows.
+        """
+        oldest = self._oldest(replay)
+        starts = replay.steps_written - window + 1 - oldest
+        bits = jax.random.bits(key, (2, batch), jnp.uint32)
+        lane = (bits[0] % self.lanes).astype(jnp.int32)
+        start = oldest[lane] + (bits[1] % starts[lane].astype(jnp.uint32)).astype(jnp.int32)
+        return self.read(replay, start + jnp.arange(window)[:, None], lane)
+
+    def read(self, replay: Replay, step: Array, lane: Array) -> Trajectory:
+        """The steps with these numbers, counted from the start of their lanes."""
+        steps, frame = jax.tree.map(
+            lambda ring: ring[step % self.rows, lane], (replay.steps, replay.frame)
+        )
+
+        def observed(newest: Array) -> Observation:
+            if self.spec.stack == 1:
+                return {k: x[newest % self.frame_rows, lane] for k, x in replay.frames.items()}
+            rows = (newest[..., None] + jnp.arange(1 - self.spec.stack, 1)) % self.frame_rows
+            return {k: x[rows, lane[..., None]] for k, x in replay.frames.items()}
+
+        return steps._replace(obs=observed(frame), next_obs=observed(frame + 1))
+
+    def _oldest(self, replay: Replay) -> Array:
+        """The number of each lane's oldest step that still has all its frames."""
+        low = jnp.full(self.lanes, jnp.maximum(replay.steps_written - self.rows, 0))
+        if self.frame_rows >= self.rows * (1 + self.spec.stack):
+            return low
+        needed = replay.frames_written - self.frame_rows + self.spec.stack - 1
+
+        def bisect(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = bounds
+            middle = low + (high - low) // 2
+            kept = replay.frame[middle % self.rows, jnp.arange(self.lanes)] >= needed
+            return jnp.where(kept, low, middle + 1), jnp.where(kept, middle, high)
+
+        newest = jnp.full_like(low, replay.steps_written - 1)
+        return jax.lax.fori_loop(0, self.rows.bit_length(), bisect, (low, newest))[1]
+
+    def _frames(self, obs: Observation, index: int) -> Observation:
+        """One frame of each stack in a rollout's observations."""
+        return obs if self.spec.stack == 1 else {k: x[:, :, index] for k, x in obs.items()}

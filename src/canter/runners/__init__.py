@@ -1,0 +1,1 @@
+"""Runners join a method to environments. They know no method by name."""

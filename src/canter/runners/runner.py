@@ -1,0 +1,107 @@
+"""What the training loop needs of a runner, and the parts that runners have in common."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from canter.core.device import choose_device, free_bytes, gpu_helps
+from canter.core.errors import SettingError
+from canter.core.policy import Policy, policy_shapes
+from canter.core.trees import mismatch
+from canter.runners.engine import Engine
+
+WINDOW = 100  # the episodes that recent statistics cover
+Arrays = Mapping[str, Any]
+
+
+class Runner(ABC):
+    """Trains one or more seeds in step. `member` is the place of a seed among them."""
+
+    name: str
+    engine: Engine
+    device: Any
+    iteration = 0
+    intact = True  # whether the state is still fit to save
+
+    @property
+    def steps(self) -> int:
+        return self.iteration * self.engine.steps_per_iteration
+
+    @abstractmethod
+    def start(self, weights: Arrays) -> None:
+        """Begin a new run, from any named weights of a policy."""
+
+    @abstractmethod
+    def restore(self, members: Sequence[Arrays], iteration: int) -> None:
+        """Go on from each seed's `arrays`. Raises SettingError if they do not fit."""
+
+    @abstractmethod
+    def advance(self, iterations: int) -> None: ...
+
+    @abstractmethod
+    def metrics(self) -> list[dict[str, float]]:
+        """Each seed's recent episodes, and the means of its metrics since the last call."""
+
+    @abstractmethod
+    def recent_return(self) -> float | None:
+        """The mean return of recent episodes, if any have finished."""
+
+    @abstractmethod
+    def arrays(self, member: int) -> dict[str, Any]:
+        """A seed's whole state. The arrays are valid until the next `advance`."""
+
+    @abstractmethod
+    def policy(self, member: int) -> Policy: ...
+
+
+def episode_metrics(returns: Sequence[float], lengths: Sequence[float], count: int) -> dict:
+    """Statistics of the last episodes. There are none, not NaNs, until one has finished."""
+    if not len(returns):
+        return {"episodes": 0}
+    return {
+        "episodes": int(count),
+        "return_mean": float(np.mean(returns, dtype=float)),
+        "return_min": float(np.min(returns)),
+        "return_max": float(np.max(returns)),
+        "length_mean": float(np.mean(lengths, dtype=float)),
+    }
+
+
+def device_for(engine: Engine, name: str, fused_lanes: int = 0) -> Any:
+    def helps() -> bool:
+        shapes = policy_shapes(engine.agent, engine.addons, engine.spec)
+        return gpu_helps(sum(leaf.size for leaf in jax.tree.leaves(shapes)), fused_lanes)
+
+    return choose_device(name, helps)
+
+
+def size_in_bytes(shapes: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+
+
+def require_room(engine: Engine, state: Any, device: Any, rollouts: int = 1) -> None:
+    """Refuse, before anything is allocated, a run that cannot fit in memory."""
+    free, replay = free_bytes(device), size_in_bytes(state.replay)
+    frames = 2 * size_in_bytes(engine.spec.obs.zeros()) * engine.steps_per_iteration * rollouts
+    needed = size_in_bytes(state) + frames
+    if needed <= free:
+        return
+    capacity, room = engine.schedule.buffer_size, 0.9 * free - (needed - replay)
+    if capacity and room > 0:
+        raise SettingError(
+            f"A replay of {capacity:,} steps needs {replay / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB "
+            f"of memory is free. Set buffer_size to {int(capacity * room / replay):,} or less."
+        )
+    raise SettingError(
+        f"This run needs at least {needed / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB of memory is "
+        "free. Use smaller networks, fewer environments or a shorter rollout."
+    )
+
+
+def require_fit(expected: Arrays, found: Arrays) -> None:
+    if problem := mismatch(expected, found):
+        raise SettingError(f"The checkpoint does not fit these settings: {problem}.")

@@ -1,0 +1,189 @@
+"""Acting, recording and learning one step at a time, from Python."""
+
+import logging
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from canter.core.actions import Action
+from canter.core.device import Program
+from canter.core.errors import diverged
+from canter.core.interrupts import Interrupts
+from canter.core.observations import Observation
+from canter.core.policy import Policy
+from canter.core.trees import filled, named
+from canter.core.types import Trajectory
+from canter.runners.backlog import Backlog, Row, Scores
+from canter.runners.engine import PURPOSES, Choice, Engine, State, Tally, seed_table
+from canter.runners.runner import Arrays, device_for, require_fit, require_room, size_in_bytes
+
+REPLAY_LEAD = 64  # how far a lane may run ahead of the slowest, if its steps can wait
+SEEDS = 2 * len(PURPOSES)
+
+log = logging.getLogger("canter")
+
+
+class Stepper:
+    """The heart of `Trainer` and of the host runner. Observations are encoded batches.
+
+    A step is one compiled call on flat leaves. Every array that crosses costs microseconds, so
+    the small inputs travel as one header, and the outputs as one matrix.
+    """
+
+    def __init__(self, engine: Engine, seed: int, device: str, interrupts: Interrupts) -> None:
+        self.engine, self.seed, self._interrupts = engine, seed, interrupts
+        self.device = device_for(engine, device)
+        plan, lanes = engine.schedule, engine.lanes
+        self.backlog = Backlog(lanes, plan.rollout, REPLAY_LEAD if plan.buffer_size else 0)
+        self.scores, self.iteration = Scores(lanes), 0
+        # Seeds, the iteration, the time within it, and where episodes start.
+        self._header = np.concatenate([seed_table(seed).ravel(), np.zeros(2 + lanes, np.uint32)])
+        self._tally, self._warned = Tally.empty(), False
+
+    def start(self, weights: Arrays) -> None:
+        first = self._trace_init(weights)
+        make = first.compile(optimise=size_in_bytes(first.shapes) > 2**24)
+        self._compile(first.shapes)
+        self._leaves = jax.tree.leaves(make.result()(seed_table(self.seed), weights))
+
+    def restore(self, arrays: Arrays, iteration: int) -> None:
+        """Go on from `arrays`. Simulators are not saved, so every lane starts a new episode."""
+        shapes = self._trace_init({}).shapes
+        saved = {name: x for name, x in arrays.items() if name.startswith("state.")}
+        require_fit(named({"state": shapes}), saved)
+        self._compile(shapes)
+        self._leaves = jax.device_put(
+            jax.tree.leaves(filled({"state": shapes}, saved)), self.device
+        )
+        self.scores.count = int(arrays["episodes.count"])
+        self.scores.recent.extend(map(tuple, arrays["episodes.recent"][: self.scores.count]))
+        if "backlog.valid" in arrays:
+            rows = filled({"backlog": self._blank_rows}, arrays)["backlog"]
+            self.backlog.hold(rows, arrays["backlog.valid"])
+        self.iteration = iteration
+
+    def arrays(self) -> dict[str, Any]:
+        arrays = dict(zip(self._names, self._leaves, strict=True))
+        arrays["episodes.recent"] = np.array(self.scores.recent, float).reshape(-1, 2)
+        arrays["episodes.count"] = np.array(self.scores.count)
+        if len(self.backlog):
+            rows, arrays["backlog.valid"] = self.backlog.waiting()
+            arrays |= named({"backlog": rows})
+        return arrays
+
+    def policy(self) -> Policy:
+        pure = self._policy_structure.unflatten(self._leaves[: self._policy_size])
+        return Policy(pure, self.engine.spec, self.seed)
+
+    def choose(self, obs: Observation, first: np.ndarray) -> Any:
+        """Env-ready actions. Nothing changes until the step is recorded."""
+        header = self._header.copy()
+        header[SEEDS], header[SEEDS + 1] = self.iteration, len(self.backlog)
+        header[SEEDS + 2 :] = first
+        packed, *memory = self._act(self._leaves[: self._policy_size], self._memory, obs, header)
+        choice = np.asarray(packed)
+        self._chosen = obs, choice, first, memory
+        actions = self.engine.spec.actions
+        split = len(actions.sizes)
+        continuous = choice[:, split : split + actions.dimensions]
+        if actions.dimensions and not math.isfinite(continuous.sum()):
+            raise diverged(self.iteration * self.engine.steps_per_iteration)
+        return actions.decode(Action(choice[:, :split], continuous))
+
+    def record(
+        self,
+        reward: np.ndarray,
+        next_obs: Observation,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        valid: np.ndarray | None = None,
+    ) -> None:
+        obs, choice, first, self._memory = self._chosen
+        row = Row(obs, choice, reward, next_obs, terminated, truncated, first)
+        with self._interrupts:
+            self.backlog.add(row, valid)
+            self.scores.add(row, valid)
+
+    def learn(self) -> bool:
+        """Learn from one rollout, if one is ready."""
+        if not self.backlog.ready:
+            return False
+        with self._interrupts:
+            rows = self.backlog.take()
+            self._header[SEEDS] = self.iteration
+            rows = rows._replace(reward=rows.reward.astype(np.float32))
+            self._leaves, self._tally = self._learn(
+                self._leaves, self._tally, rows, self._header.copy()
+            )
+            self.iteration += 1
+        if not self._warned and (problem := self.engine.spec.obs.out_of_bounds(rows.next_obs)):
+            log.warning("The environment leaves its bounds: %s. It is used as it is.", problem)
+            self._warned = True
+        return True
+
+    @property
+    def has_updated(self) -> bool:
+        """Whether the method has made an update since the last `metrics`."""
+        return bool(np.asarray(self._tally.updates))
+
+    def metrics(self) -> dict[str, float]:
+        tally, self._tally = self._tally, Tally.empty()
+        dropped = {"dropped_steps": self.backlog.dropped} if self.backlog.dropped else {}
+        return self.scores.metrics() | self.engine.read(tally) | dropped
+
+    def _trace_init(self, weights: Arrays) -> Program:
+        program = Program(self.engine.init, self.device, seed_table(self.seed), weights)
+        require_room(self.engine, program.shapes, self.device)
+        return program
+
+    def _compile(self, shapes: State) -> None:
+        engine = self.engine
+        leaves, structure = jax.tree.flatten(shapes)
+        self._names = list(named({"state": shapes}))
+        self._policy_structure = jax.tree.structure(shapes.policy)
+        self._policy_size = self._policy_structure.num_leaves
+        blank = np.zeros((engine.lanes, shapes.policy.model.memory_size), np.float32)
+        self._memory = [blank] if blank.size else []
+        unpack: list[Any] = []
+
+        def pack(choice: Choice) -> Array:
+            row, unravel = ravel_pytree(choice)
+            unpack.append(unravel)
+            return row
+
+        def act(leaves: Any, memory: Any, obs: Observation, header: Array) -> list[Array]:
+            seeds, (iteration, time) = header[:SEEDS].reshape(-1, 2), header[SEEDS : SEEDS + 2]
+            key, clock = engine.act_key(seeds, iteration, time), engine.clock(iteration, time)
+            policy, first = self._policy_structure.unflatten(leaves), header[SEEDS + 2 :] > 0
+            choice, after = engine.act(
+                policy, obs, memory[0] if memory else blank, first, key, clock
+            )
+            return [jax.vmap(pack)(choice), after][: 1 + len(memory)]
+
+        def learn(leaves: Any, tally: Tally, rows: Row, header: Array) -> Any:
+            action, memory, extras = jax.vmap(jax.vmap(unpack[0]))(rows.choice)
+            rollout = Trajectory(rows.obs, action, *rows[2:], memory, extras)
+            seeds, iteration = header[:SEEDS].reshape(-1, 2), header[SEEDS].astype(jnp.int32)
+            state, tally = engine.learn(
+                structure.unflatten(leaves), tally, rollout, seeds, iteration
+            )
+            return jax.tree.leaves(state), tally
+
+        obs = engine.spec.obs.zeros(engine.lanes)
+        acting = Program(
+            act, self.device, leaves[: self._policy_size], self._memory, obs, self._header
+        )
+        act_later = acting.compile()
+        flag, reward = np.zeros(engine.lanes, bool), np.zeros(engine.lanes, np.float32)
+        self._blank_rows = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((engine.schedule.rollout, *x.shape), x.dtype),
+            Row(obs, acting.shapes[0], reward, obs, flag, flag, flag),
+        )
+        args = leaves, self._tally, self._blank_rows, self._header
+        self._learn = Program(learn, self.device, *args, donate=0).compile().result()
+        self._act = act_later.result()
