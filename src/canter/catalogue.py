@@ -42,8 +42,8 @@ def look_up(given: Any, base: type) -> Any:
     found = found if isinstance(found, type) else type(found)
     if not issubclass(found, base):
         raise SettingError(
-            f"The {kind} must be a name such as {next(iter(table))!r}, or a canter.{base.__name__}, "
-            f"not {found.__name__}."
+            f"The {kind} must be a name such as {next(iter(table))!r}, or a "
+            f"canter.{base.__name__}, not {found.__name__}."
         )
     return found
 

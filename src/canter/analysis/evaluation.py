@@ -109,15 +109,15 @@ class Evaluator:
 
             def step(loop: Any) -> Any:
                 time, states, obs, memory, (returns, lengths, playing, stuck) = loop
-                act_key, step_key = jax.random.split(method_key(words, time))
+                act_key = method_key(words, time)
                 stuck |= (spec.stuck(obs) & playing).any() if spec.obs.masks else False
                 action, memory = pure.act(obs, memory, None if self._deterministic else act_key)
-                states, out = step_all(env, spec, states, action, env_keys(step_key, (lanes,)))
+                states, out = step_all(env, spec, states, action, env_keys(words, time, (lanes,)))
                 returns, lengths = returns + jnp.where(playing, out.reward, 0), lengths + playing
                 playing &= ~out.terminated & ~out.truncated
                 return time + 1, states, out.obs, memory, (returns, lengths, playing, stuck)
 
-            states, obs = reset_all(env, spec, env_keys(method_key(words), (lanes,)))
+            states, obs = reset_all(env, spec, env_keys(words, 0, (lanes,)))
             totals = jnp.zeros(lanes), jnp.zeros(lanes, int), jnp.ones(lanes, bool), False
             loop = 1, states, obs, jnp.zeros((lanes, size)), totals
             return jax.lax.while_loop(lambda x: x[-1][2].any() & (x[0] <= LONGEST), step, loop)[-1]

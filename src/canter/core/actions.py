@@ -8,7 +8,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from canter.core.errors import SettingError
-from canter.core.spaces import Path, Simple, assemble, choices, simple_spaces
+from canter.core.spaces import Path, assemble, choices, simple_spaces
 
 HUGE = 1e30  # a bound this large, such as float32's maximum, means no bound
 
@@ -25,13 +25,14 @@ class Actions:
 
     def __init__(self, space: Space, fallback: tuple[float, float] | None = None) -> None:
         self.space = space
-        self._parts: dict[Path, tuple[Simple, slice, Any]] = {}
+        self._parts: dict[Path, tuple[tuple[int, ...], Any, slice, Any]] = {}
         sizes: list[int] = []
         lows, highs, pads = [np.zeros(0)], [np.zeros(0)], [np.zeros(0)]
         for path, part in simple_spaces(space):
             options, count = choices(part), math.prod(part.shape or ())
             offset = len(sizes) if options else sum(map(len, lows))
-            self._parts[path] = part, slice(offset, offset + count), options and options[1]
+            columns, start = slice(offset, offset + count), options[1] if options else None
+            self._parts[path] = part.shape or (), part.dtype, columns, start
             if options:
                 sizes += options[0].ravel().tolist()
             elif isinstance(part, Box):
@@ -67,18 +68,24 @@ class Actions:
             numbers = self._centre + self._scale * action.continuous
             numbers = xp.minimum(xp.maximum(numbers, self.low), self.high)
 
-        def leaf(path: Path) -> Any:
-            space, columns, start = self._parts[path]
-            # JAX narrows 64-bit types unless the user has turned them on.
-            shape, dtype = (*lead, *(space.shape or ())), xp.asarray(np.zeros((), space.dtype)).dtype
-            if start is not None:
-                index = action.discrete[..., columns].reshape(shape).astype(dtype)
-                return index + start.astype(dtype) if start.any() else index
-            values = numbers[..., columns].reshape(shape)
-            if dtype.kind != "f":
-                limit = np.iinfo(dtype)
-                highest = np.nextafter(values.dtype.type(limit.max), 0)  # so the cast cannot wrap
-                values = xp.round(xp.clip(values, float(limit.min), highest))
-            return values.astype(dtype)
+        decoded = {}
+        for path, (shape, dtype, columns, start) in self._parts.items():
+            if xp is not np:  # JAX narrows 64-bit types, unless the user has turned them on
+                dtype = xp.asarray(np.zeros((), dtype)).dtype
+            if start is None:
+                values = numbers[..., columns].reshape(lead + shape)
+                decoded[path] = (values if dtype.kind == "f" else _whole(values, dtype, xp)).astype(
+                    dtype
+                )
+            else:
+                index = action.discrete[..., columns].reshape(lead + shape).astype(dtype)
+                decoded[path] = index + start.astype(dtype) if np.count_nonzero(start) else index
+        return decoded[()] if () in decoded else assemble(self.space, decoded.__getitem__)
 
-        return assemble(self.space, leaf)
+
+def _whole(values: Any, dtype: np.dtype, xp: Any) -> Any:
+    """Rounded, and short of where a cast to `dtype` would wrap."""
+    limit = np.iinfo(dtype)
+    return xp.round(
+        xp.clip(values, float(limit.min), np.nextafter(values.dtype.type(limit.max), 0))
+    )

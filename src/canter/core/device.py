@@ -13,12 +13,9 @@ from canter.core.code import cache_folder
 from canter.core.errors import SettingError
 
 CACHE_BYTES = 2**31
-# Thread hand-offs cost more than the small operations of most RL networks. This scheduler keeps
-# them in one thread; large matrix products still use every core.
-CPU_OPTIONS = {
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_cpu_prefer_vector_width": 512,
-}
+# Handing the small operations of most RL networks to other threads costs more than it saves.
+# Large matrix products still use every core.
+CPU_OPTIONS = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_prefer_vector_width": 512}
 
 
 @cache

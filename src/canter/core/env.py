@@ -34,7 +34,7 @@ class Env(ABC):
 
 
 class HostStep(NamedTuple):
-    """One step of a batch of simulators. Its arrays are checked, and are the caller's to keep."""
+    """One step of a batch of simulators. Its arrays are checked, and will not change."""
 
     next_obs: Observation  # the true successor
     reward: np.ndarray

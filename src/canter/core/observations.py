@@ -1,6 +1,5 @@
 """Raw observations to what methods see: a flat dict of compact arrays."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -182,7 +181,7 @@ class _Part:
             raise BadValue(self.complaint(f"has shape {shape}"))
 
     def encode(self, value: Any) -> Any:
-        if self.start is not None and self.start.any():
+        if self.start is not None and np.count_nonzero(self.start):
             value = value - self.start
         return value.astype(self.dtype, copy=False)
 
@@ -204,11 +203,11 @@ class _Part:
         if self.start is not None:
             self._refuse((batch < self.low) | (batch > self.high), batch)
         encoded = self.encode(batch)
-        if not self.whole and not math.isfinite(np.add.reduce(encoded, None)):
+        if not self.whole and np.count_nonzero(np.isfinite(encoded)) < encoded.size:
             self._refuse(~np.isfinite(encoded), batch)
         return encoded
 
     def _refuse(self, bad: np.ndarray, batch: np.ndarray, detail: str = "") -> None:
-        if bad.any():
+        if np.count_nonzero(bad):
             row = int(np.argwhere(bad)[0, 0])
             raise BadValue(self.complaint(f"holds {batch[bad][0]}{detail}"), row)

@@ -78,7 +78,8 @@ class Pool(HostEnv):
         self._failures = [(0, 0)] * len(
             parts
         )  # of each group: how many in a row, and the last step
-        self._finished = np.zeros(num_envs, bool)
+        self._finished, self._nowhere = np.zeros(num_envs, bool), np.zeros(num_envs, bool)
+        self._nowhere.flags.writeable = False
         self._groups: list[Worker | Local] = []
         self._steps = 0
         try:
@@ -91,6 +92,8 @@ class Pool(HostEnv):
             raise
 
     def reset(self, seed: int) -> Observation:
+        if not self._groups:
+            raise SettingError("These environments have been closed. Make new ones.")
         self._seed, self._steps = seed, 0
         seeds = [derive_seed(seed, "lane", lane) for lane in range(self.num_envs)]
         for group, lanes in zip(self._groups, self._lanes, strict=True):
@@ -146,9 +149,10 @@ class Pool(HostEnv):
         successors, rewards, terminations, truncations, fresh = zip(*rows, strict=True)
         reward = checked_rewards(list(rewards), self.num_envs)
         obs = next_obs = self._spec.obs.encode_each(list(successors))
-        terminated, truncated = np.array(terminations), np.array(truncations)
-        first = terminated | truncated
+        terminated = truncated = first = self._nowhere
         if valid is not None or True in terminations or True in truncations:
+            terminated, truncated = np.array(terminations), np.array(truncations)
+            first = terminated | truncated
             self._finished |= first
             first = first if valid is None else first | ~valid
             raws = [new if f else old for f, new, old in zip(first, fresh, successors, strict=True)]

@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,12 @@ MOST_BYTES = 2**20
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    parsers = {".toml": tomllib.loads, ".json": _json, ".yaml": _yaml, ".yml": _yaml}
+    parsers: dict[str, Callable[[str], Any]] = {
+        ".toml": tomllib.loads,
+        ".json": _json,
+        ".yaml": _yaml,
+        ".yml": _yaml,
+    }
     if path.suffix.lower() not in parsers:
         raise SettingError(f"Cannot tell the format of {path}. Name it .toml, .yaml or .json.")
     try:

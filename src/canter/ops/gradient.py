@@ -17,6 +17,7 @@ from canter.core.types import Metrics
 
 Rule = str | optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 ELEMENTWISE = ("adam", "adamw", "sgd", "momentum")
+FLAT_WEIGHTS = 2**15  # part of the checkpoint format: it decides the layout of an optimiser's state
 
 
 @dataclass(frozen=True)
@@ -35,27 +36,32 @@ class Optimizer:
     momentum: float = 0.9
 
     def init(self, model: Any) -> Any:
-        return self._transform(0.0).init(eqx.filter(model, eqx.is_inexact_array))
+        weights = eqx.filter(model, eqx.is_inexact_array)
+        return self._transform(0.0, weights).init(weights)
 
     def step(
         self, loss: Callable[[Any], tuple[Array, Metrics]], model: Any, state: Any, clock: Clock
     ) -> tuple[Any, Any, Metrics]:
         """Move `model` down the gradient of `loss(model)`, which also returns metrics."""
         gradient, metrics = eqx.filter_grad(loss, has_aux=True)(model)
-        transform = self._transform(clock.read(self.learning_rate))
-        updates, state = transform.update(gradient, state, eqx.filter(model, eqx.is_inexact_array))
+        weights = eqx.filter(model, eqx.is_inexact_array)
+        transform = self._transform(clock.read(self.learning_rate), weights)
+        updates, state = transform.update(gradient, state, weights)
         return eqx.apply_updates(model, updates), state, metrics
 
-    def _transform(self, rate: Array | float) -> optax.GradientTransformation:
+    def _transform(self, rate: Array | float, weights: Any) -> optax.GradientTransformation:
         skip = optax.identity()
         # AdamW decays weights by itself. For the others, decay is an L2 term in the gradient.
         decay = None if self.rule == "adamw" else self.weight_decay
-        return optax.chain(
+        chain = optax.chain(
             skip if self.max_grad_value is None else optax.clip(self.max_grad_value),
             skip if self.max_grad_norm is None else _clip_by_norm(self.max_grad_norm),
             skip if decay is None else optax.add_decayed_weights(decay),
             self._rule(rate),
         )
+        # On one flat vector there are far fewer kernels to compile and launch, but two more copies.
+        small = optax.tree.size(weights) <= FLAT_WEIGHTS
+        return optax.flatten(chain) if small and self.rule in ELEMENTWISE else chain
 
     def _rule(self, rate: Array | float) -> optax.GradientTransformation:
         if isinstance(self.rule, optax.GradientTransformation):

@@ -102,7 +102,7 @@ class Scores:
         self._returns, self._started, self._time = np.zeros(lanes), np.zeros(lanes, int), 0
 
     def add(self, row: Row, valid: np.ndarray | None) -> None:
-        if row.first.any():
+        if np.count_nonzero(row.first):
             self._returns[row.first], self._started[row.first] = 0.0, self._time
         self._time += 1
         self._returns += row.reward

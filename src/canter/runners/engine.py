@@ -25,7 +25,7 @@ from canter.core.types import Schedule, Trajectory
 from canter.replay.ring import Replay, Ring
 
 MOST_METRICS = 32
-PURPOSES = ("init", "act", "update", "env")
+PURPOSES = ("init", "act", "sample", "update", "env")
 
 
 def seed_table(seed: int) -> np.ndarray:
@@ -33,8 +33,12 @@ def seed_table(seed: int) -> np.ndarray:
     return np.stack([seed_words(seed, purpose) for purpose in PURPOSES])
 
 
-def key_for(seeds: Array, purpose: str, counter: Any = 0) -> Array:
-    return method_key(seeds[PURPOSES.index(purpose)], counter)
+def words_for(seeds: Array, purpose: str) -> Array:
+    return seeds[PURPOSES.index(purpose)]
+
+
+def key_for(seeds: Array, purpose: str, iteration: Any = 0, index: Any = 0) -> Array:
+    return method_key(words_for(seeds, purpose), iteration, index)
 
 
 class State(NamedTuple):
@@ -123,9 +127,6 @@ class Engine:
             jax.eval_shape(one_step, policy),
         )
 
-    def act_key(self, seeds: Array, iteration: Any, time: Any) -> Array:
-        return jax.random.fold_in(key_for(seeds, "act", iteration), time)
-
     def act(
         self,
         policy: PurePolicy,
@@ -144,17 +145,15 @@ class Engine:
         self, state: State, tally: Tally, rollout: Trajectory, seeds: Array, iteration: Array
     ) -> tuple[State, Tally]:
         policy, plan, ring = state.policy, self.schedule, self.ring
-        key, clock = key_for(seeds, "update", iteration), self.clock(iteration)
+        clock = self.clock(iteration)
         replay = ring.add(state.replay, rollout) if ring and state.replay else None
 
         def update(index: Any, carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
             model, learner, sums = carry
-            sample_key, update_key = jax.random.split(jax.random.fold_in(key, index))
-            batch = (
-                ring.sample(replay, sample_key, plan.batch, plan.window)
-                if ring and replay
-                else rollout
-            )
+            batch, update_key = rollout, key_for(seeds, "update", iteration, index)
+            if ring and replay:
+                sample_key = key_for(seeds, "sample", iteration, index)
+                batch = ring.sample(replay, sample_key, plan.batch, plan.window)
             batch = batch._replace(obs=policy.see(batch.obs), next_obs=policy.see(batch.next_obs))
             for addon in self.addons:
                 batch = addon.relabel(policy.stats[type(addon).__name__], batch)

@@ -21,7 +21,7 @@ from canter.core.types import Trajectory
 from canter.envs.batched import reset_all, select, step_all
 from canter.envs.checks import NO_LEGAL_ACTION, blame
 from canter.ops.returns import running_sum
-from canter.runners.engine import Engine, State, Tally, key_for, seed_table
+from canter.runners.engine import Engine, State, Tally, key_for, seed_table, words_for
 from canter.runners.runner import (
     WINDOW,
     Arrays,
@@ -62,7 +62,7 @@ class Carry(NamedTuple):
 def begin(engine: Engine, env: Env, seeds: Array, weights: Arrays) -> Carry:
     state, n = engine.init(seeds, weights), engine.lanes
     memory = jnp.zeros((n, state.policy.model.memory_size))
-    lanes = reset_all(env, engine.spec, env_keys(key_for(seeds, "env"), (n,)))
+    lanes = reset_all(env, engine.spec, env_keys(words_for(seeds, "env"), 0, (n,)))
     episodes = Episodes(jnp.zeros((n, 2)), jnp.zeros((WINDOW, 2)), jnp.zeros((), jnp.uint32))
     return Carry(state, Lanes(*lanes, memory, jnp.ones(n, bool)), episodes)
 
@@ -72,8 +72,8 @@ def collect(
 ) -> tuple[Lanes, Trajectory]:
     """One rollout. Keys and reset states are made before the scan, where they vectorise."""
     times, n = jnp.arange(engine.schedule.rollout), engine.lanes
-    act_keys = jax.vmap(lambda time: engine.act_key(seeds, iteration, time))(times)
-    keys = env_keys(key_for(seeds, "env", iteration + 1), (2, len(times), n))
+    act_keys = key_for(seeds, "act", iteration, times)
+    keys = env_keys(words_for(seeds, "env"), iteration + 1, (2, len(times), n))
     resets = jax.vmap(lambda keys: reset_all(env, engine.spec, keys))(keys[0])
 
     def step(lanes: Lanes, inputs: Any) -> tuple[Lanes, Trajectory]:

@@ -93,8 +93,9 @@ def require_room(engine: Engine, state: Any, device: Any, rollouts: int = 1) -> 
     capacity, room = engine.schedule.buffer_size, 0.9 * free - (needed - replay)
     if capacity and room > 0:
         raise SettingError(
-            f"A replay of {capacity:,} steps needs {replay / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB "
-            f"of memory is free. Set buffer_size to {int(capacity * room / replay):,} or less."
+            f"A replay of {capacity:,} steps needs {replay / 1e9:,.1f} GB, but "
+            f"{free / 1e9:,.1f} GB of memory is free. "
+            f"Set buffer_size to {int(capacity * room / replay):,} or less."
         )
     raise SettingError(
         f"This run needs at least {needed / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB of memory is "

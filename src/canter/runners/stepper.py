@@ -19,7 +19,7 @@ from canter.core.policy import Policy
 from canter.core.trees import filled, named
 from canter.core.types import Trajectory
 from canter.runners.backlog import Backlog, Row, Scores
-from canter.runners.engine import PURPOSES, Choice, Engine, State, Tally, seed_table
+from canter.runners.engine import PURPOSES, Choice, Engine, State, Tally, key_for, seed_table
 from canter.runners.runner import Arrays, device_for, require_fit, require_room, size_in_bytes
 
 REPLAY_LEAD = 64  # how far a lane may run ahead of the slowest, if its steps can wait
@@ -158,7 +158,7 @@ class Stepper:
 
         def act(leaves: Any, memory: Any, obs: Observation, header: Array) -> list[Array]:
             seeds, (iteration, time) = header[:SEEDS].reshape(-1, 2), header[SEEDS : SEEDS + 2]
-            key, clock = engine.act_key(seeds, iteration, time), engine.clock(iteration, time)
+            key, clock = key_for(seeds, "act", iteration, time), engine.clock(iteration, time)
             policy, first = self._policy_structure.unflatten(leaves), header[SEEDS + 2 :] > 0
             choice, after = engine.act(
                 policy, obs, memory[0] if memory else blank, first, key, clock
