@@ -22,7 +22,7 @@ _HOMES = {  # __init__.pyi lists the same names, for type checkers
     "catalogue": "register",
     "core.actions": "Action",
     "core.agent": "Addon Agent Model",
-    "core.curves": "Clock Linear Piecewise Staircase",
+    "core.curves": "Clock Curve Linear Piecewise Staircase",
     "core.env": "Env HostEnv Step",
     "core.errors": "CanterError EnvError SettingError SimulatorError StorageError",
     "core.policy": "Policy",

@@ -18,6 +18,7 @@ from canter.core.agent import Addon as Addon
 from canter.core.agent import Agent as Agent
 from canter.core.agent import Model as Model
 from canter.core.curves import Clock as Clock
+from canter.core.curves import Curve as Curve
 from canter.core.curves import Linear as Linear
 from canter.core.curves import Piecewise as Piecewise
 from canter.core.curves import Staircase as Staircase

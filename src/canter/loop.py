@@ -88,6 +88,11 @@ class Loop:
                     f"{manifest['runner']} runner, not {lanes} on the {kind.name} one. Resume "
                     "it as it was, or start a new run with init_from."
                 )
+            if manifest["steps"] >= options.steps + engine.steps_per_iteration:
+                raise SettingError(
+                    f"This run already has {manifest['steps']:,} steps, and steps is the total. "
+                    f"Give a larger number than {options.steps:,}."
+                )
         if isinstance(env, Env):
             return FusedRunner(engine, env, self._seeds, options.device, self._interrupts)
         seed, reset = self._seeds[0], self._env_seed
@@ -139,6 +144,9 @@ class Loop:
             folder.rewind_metrics(runner.steps)
             folder.write_policy(arrays, manifest)
         self._saved = ()  # free the memory
+        self._progress.begin(
+            f"with the {runner.name} runner on the {runner.device.platform.upper()}"
+        )
         if not manifests:
             self._save()
         elif runner.name == "host" and runner.steps < self.plan.options.steps:

@@ -14,22 +14,27 @@ class Progress:
     def __init__(self, label: str, total: int, shown: bool) -> None:
         self._label, self._total, self._shown = label, total, shown
         self._bar: Any = None
-        self._last = time.monotonic()
+        self._last, self._line = time.monotonic(), ""
 
     @contextmanager
     def showing(self) -> Iterator[None]:
         if not (self._shown and sys.stderr.isatty()):
-            self.say(f"Training {self._label} for {self._total:,} steps")
             yield
             return
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TextColumn
 
         columns = BarColumn(None), TextColumn("{task.description}", markup=False)
-        self.say(f"Training {self._label}")
-        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as self._bar:
-            self._task = self._bar.add_task("compiling", total=self._total)
+        console = Console(stderr=True)
+        with Progress(*columns, console=console, redirect_stdout=False, transient=True) as bar:
+            self._bar, self._task = bar, bar.add_task("compiling", total=self._total)
             yield
+        self._bar = None
+        self.say(self._line)
+
+    def begin(self, how: str) -> None:
+        self._last = time.monotonic()
+        self.say(f"Training {self._label}, {how}")
 
     def say(self, line: str) -> None:
         if self._shown:
@@ -42,7 +47,7 @@ class Progress:
         self._last = time.monotonic()
         left = timedelta(seconds=round(max(self._total - steps, 0) / rate)) if rate else "?"
         score = "no episode yet" if recent_return is None else f"return {recent_return:.5g}"
-        line = f"{steps:,}/{self._total:,} steps, {rate:,.0f}/s, {left} left, {score}"
+        self._line = line = f"{steps:,}/{self._total:,} steps, {rate:,.0f}/s, {left} left, {score}"
         if self._bar:
             self._bar.update(self._task, completed=steps, description=line)
         else:

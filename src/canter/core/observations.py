@@ -210,4 +210,4 @@ class _Part:
     def _refuse(self, bad: np.ndarray, batch: np.ndarray, detail: str = "") -> None:
         if np.count_nonzero(bad):
             row = int(np.argwhere(bad)[0, 0])
-            raise BadValue(self.complaint(f"holds {batch[bad][0]}{detail}"), row)
+            raise BadValue(self.complaint(f"holds {batch[bad][0]!s}{detail}"), row)

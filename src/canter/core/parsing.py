@@ -68,8 +68,9 @@ def coerce(name: str, value: Any, hint: Any) -> Any:
         raise
     except (ValueError, TypeError, OverflowError):
         pass
-    if get_origin(hint) is Literal and isinstance(value, str):
-        raise unknown(name, value, map(str, get_args(hint)))
+    bare = get_args(hint)[0] if get_origin(hint) is Annotated else hint
+    if get_origin(bare) is Literal and isinstance(value, str):
+        raise unknown(name, value, map(str, get_args(bare)))
     raise SettingError(f"{name} must be {_describe(hint)}, not {reprlib.repr(value)}.")
 
 

@@ -12,6 +12,7 @@ from jax import Array
 from canter.core.curves import Clock
 from canter.core.device import Program
 from canter.core.env import Env
+from canter.core.errors import diverged
 from canter.core.interrupts import Interrupts
 from canter.core.keys import env_keys
 from canter.core.observations import BadValue, Observation
@@ -34,6 +35,7 @@ from canter.runners.runner import (
 )
 
 FAULTS = (
+    "",  # the action is NaN, which is not the environment's fault
     "the reward is NaN or infinite",
     "the observation holds NaN, infinity or a choice outside its space",
     NO_LEGAL_ACTION,
@@ -104,16 +106,27 @@ def count_episodes(episodes: Episodes, rollout: Trajectory) -> Episodes:
 def first_fault(engine: Engine, rollout: Trajectory) -> Array:
     """The flat index into [time, lane, kind] of the first broken value, or -1."""
     spec, shape = engine.spec, rollout.reward.shape
-    bad_obs = jnp.zeros(shape, bool)
-    for field in spec.obs.fields:
-        for obs in (rollout.obs, rollout.next_obs):
+
+    def broken(obs: Observation) -> Array:
+        bad = jnp.zeros(shape, bool)
+        for field in spec.obs.fields:
             value = obs[field.name].reshape(*shape, -1)
             if field.kind == "number":
-                bad_obs |= ~jnp.isfinite(value).all(-1)
+                bad |= ~jnp.isfinite(value).all(-1)
             elif field.kind == "choice":
-                bad_obs |= ((value < 0) | (value >= np.array(field.sizes or 2))).any(-1)
+                bad |= ((value < 0) | (value >= np.array(field.sizes or 2))).any(-1)
+        return bad
+
+    bad_start = broken(rollout.obs)
     stuck = spec.stuck(rollout.obs) if spec.obs.masks else jnp.zeros(shape, bool)
-    kind = jnp.select([~jnp.isfinite(rollout.reward), bad_obs, stuck], [0, 1, 2], -1).ravel()
+    bad_action = ~jnp.isfinite(rollout.action.continuous).all(-1) & ~bad_start
+    faults = [
+        bad_action,
+        ~jnp.isfinite(rollout.reward),
+        bad_start | broken(rollout.next_obs),
+        stuck,
+    ]
+    kind = jnp.select(faults, list(range(len(FAULTS))), -1).ravel()
     place = jnp.argmax(kind >= 0)
     return jnp.where(kind[place] < 0, -1, place * len(FAULTS) + kind[place]).astype(jnp.int32)
 
@@ -194,6 +207,8 @@ class FusedRunner(Runner):
     def _report_fault(self, iteration: int, fault: int) -> None:
         rollout, lanes = self.engine.schedule.rollout, self.engine.lanes
         time, lane, kind = np.unravel_index(fault, (rollout, lanes, len(FAULTS)))
+        if not kind:
+            raise diverged(iteration * rollout * lanes)
         raise blame(BadValue(FAULTS[kind], int(lane)), iteration * rollout + int(time) + 1)
 
     def _over_seeds(self, function: Any, axes: Any) -> Any:

@@ -1,0 +1,77 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import canter
+from canter.analysis import evaluation
+from tests.tasks import Counter
+
+SPACES = Box(0, 1000, (1,)), Discrete(2)
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return canter.Trainer(canter.PPO(), *SPACES).policy
+
+
+class Lottery(Counter):
+    """An episode has 1 step or 9, equally often, and pays 1 a step."""
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.length = self.np_random.choice([1, 9])
+        return result
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, 1.0, *rest
+
+
+class JaxLottery(canter.Env):
+    observation_space, action_space = SPACES
+
+    def reset(self, key):
+        return 1 + 8 * jax.random.bernoulli(key), jnp.zeros(1)
+
+    def step(self, state, action, key):
+        return state - 1, canter.Step(jnp.zeros(1), 1.0, state == 1)
+
+
+@pytest.mark.parametrize("env", [Lottery, JaxLottery])
+def test_short_episodes_are_not_favoured(policy, env):
+    """Taking the first 1,100 to finish, of 550 at a time, would give about 2."""
+    score = canter.evaluate(policy, env, episodes=1100, num_envs=550, workers=0)
+    assert score.episodes == 1100
+    assert score.mean == pytest.approx(5, abs=0.4)
+    np.testing.assert_array_equal(score.returns, score.lengths)
+
+
+@pytest.mark.parametrize("env", [Lottery, JaxLottery])
+def test_a_seed_fixes_the_episodes(policy, env):
+    one, same, other = (
+        canter.evaluate(policy, env, 30, seed).returns.tolist() for seed in (1, 1, 2)
+    )
+    assert one == same != other
+
+
+def test_the_interval_covers_the_mean_95_times_in_100():
+    samples = np.random.default_rng(0).normal(size=(2000, 5))
+    covered = [low < 0 < high for low, high in map(evaluation.mean_interval, samples)]
+    assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
+    assert evaluation.mean_interval(np.ones(1)) == (-np.inf, np.inf)
+
+
+def test_a_score_says_how_the_policy_acted(policy):
+    assert "greedy" in str(canter.evaluate(policy, Counter, 2))
+    assert "sampled" in str(canter.evaluate(policy, Counter, 2, deterministic=False))
+
+
+def test_an_endless_episode_or_another_task_is_refused(policy, monkeypatch):
+    monkeypatch.setattr(evaluation, "LONGEST", 5)
+    for env in (Lottery, JaxLottery):
+        with pytest.raises(canter.EnvError, match="Set a time_limit"):
+            canter.evaluate(policy, env)
+    with pytest.raises(canter.SettingError, match="spaces that it was trained on"):
+        canter.evaluate(policy, "CartPole-v1")

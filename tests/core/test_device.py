@@ -1,0 +1,63 @@
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import canter
+from canter.core.device import choose_device, gpu_helps
+from canter.loop import Loop
+from tests.spy import train
+
+
+def fresh(code, **env):
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | env, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.decode().strip()
+
+
+def test_import_loads_no_jax_and_leaves_gpu_memory_alone(monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
+    code = "import canter, os, sys\n"
+    code += "print('jax' in sys.modules, os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'])"
+    assert fresh(code) == "False false"
+    assert fresh(code, XLA_PYTHON_CLIENT_PREALLOCATE="true") == "False true"
+
+
+def test_the_compilation_cache_is_on_unless_the_user_chose_one(tmp_path):
+    code = "import canter; canter.train('ppo', 'ProbeMatch-v0', steps=1, progress=False)"
+    fresh(code, XDG_CACHE_HOME=str(tmp_path / "ours"))
+    assert list((tmp_path / "ours/canter/jax").glob("jit_run*"))
+    code = "import jax, canter.core.device as device\n"
+    code += "device.configure(); print(jax.config.jax_compilation_cache_dir)"
+    assert fresh(code, JAX_COMPILATION_CACHE_DIR="theirs") == "theirs"
+
+
+def test_a_gpu_is_for_large_networks_or_many_fused_environments():
+    assert not gpu_helps(10_000, 8)
+    assert gpu_helps(10_000, 4096)
+    assert gpu_helps(1_000_000, 0)
+
+
+def test_a_missing_device_is_named():
+    with pytest.raises(canter.SettingError, match=r"no device 'gpu:9'.*cpu:0"):
+        choose_device("gpu:9", lambda: True)
+
+
+@pytest.mark.parametrize("backend", ["native", "gymnasium"])
+def test_training_and_resuming_happen_on_the_chosen_device(backend, monkeypatch):
+    used, save = set(), Loop._save
+
+    def note(loop):
+        used.update(
+            *(x.devices() for x in loop._runner.arrays(0).values() if hasattr(x, "devices"))
+        )
+        save(loop)
+
+    monkeypatch.setattr(Loop, "_save", note)
+    run = train(
+        "ppo", "ProbeMatch-v0", steps=64, rollout=4, backend=backend, device="cpu:1", eval_every=32
+    )
+    canter.resume(run, steps=128, progress=False)
+    assert used == {jax.devices("cpu")[1]}
