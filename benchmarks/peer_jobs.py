@@ -12,7 +12,7 @@ def rejax_ppo() -> dict[str, float]:
     import jax
     from rejax import PPO
 
-    steps = 1024 * 1024
+    steps = 4 * 1024 * 1024
     agent = PPO.create(
         env="CartPole-v1",
         agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},

@@ -3,7 +3,7 @@
 import platform
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -70,6 +70,15 @@ class Plan:
         changed = tuple(addon.replace(**of_addons[cls]) for cls, addon in addons.items())
         return cls(agent, changed, env, Options(**of_run))
 
+    @property
+    def env_name(self) -> str:
+        env = self.env
+        return env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+
+    def of_seed(self, seed: int, **resolved: Any) -> Self:
+        """One seed's plan, as that of an ordinary run."""
+        return replace(self, options=self.options.replace(seed=seed, seeds=None, **resolved))
+
     def to_json(self) -> dict[str, Any]:
         env = self.env
         if env is not None and not (isinstance(env, str) and ":" not in env):
@@ -110,7 +119,7 @@ def stored_env(data: Mapping[str, Any], trust: bool) -> str | None:
     env = data.get("env")
     text = env[CODE] if isinstance(env, dict) else env
     if isinstance(env, dict) or ":" in (text or ""):
-        require_trust(text, "env", trust)
+        require_trust(str(text), "env", trust)
     return text
 
 

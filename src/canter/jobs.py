@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from canter.catalogue import name_of
 from canter.config import Plan
 from canter.core.env import Env
 from canter.core.errors import SettingError
@@ -13,7 +14,7 @@ from canter.core.interrupts import Interrupts
 from canter.core.seeds import derive_seed
 from canter.envs.sources import opened
 from canter.io.folder import Folder, fresh_path, newest_checkpoints, require_vacant
-from canter.loop import Loop, Saved, label, member_settings
+from canter.loop import Loop
 from canter.run import Interrupted, Report, Run, Runs
 
 Reports = Generator[Callable[[], Report], None, None]
@@ -43,14 +44,15 @@ class Job:
         seeds = range(options.seed, options.seed + (options.seeds or 1))
 
         def claim() -> None:
-            self._root = root = Folder(out or fresh_path(label(plan).replace(" on ", " ")))
+            label = f"{name_of(type(plan.agent))}-{plan.env_name}"
+            self._root = root = Folder(out or fresh_path(label))
             self._locks.enter_context(root.locked())
             require_vacant(root.path)
             for seed in seeds:
                 folder = Folder(root.path / f"seed-{seed}") if options.seeds else root
                 if options.seeds:
                     self._locks.enter_context(folder.locked())
-                    folder.write_settings(member_settings(plan, seed))  # so it can be resumed
+                    folder.write_settings(plan.of_seed(seed).to_json())  # so it can be resumed
                 self._folders[seed] = folder
 
         return self._watched(self._train(plan, seeds, claim))
@@ -67,11 +69,7 @@ class Job:
                 plan = Plan.from_json(stored, changes, trust)
                 seed = plan.options.seed
                 self._folders[seed] = folder
-                if (
-                    alike
-                    and replace(plan, options=plan.options.replace(seed=alike[-1][1][0]))
-                    == alike[-1][0]
-                ):
+                if alike and alike[-1][0].of_seed(seed) == plan:
                     alike[-1][1].append(seed)
                 else:
                     alike.append((plan, [seed]))
@@ -88,25 +86,23 @@ class Job:
             reached = max(first.checkpoints.steps(), default=0) if first else 0
             env_seed = derive_seed(waiting[0], "env", reached)
             with opened(plan.env, plan.options, plan.agent.usual_envs, env_seed) as env:
-                group = waiting[
-                    : len(waiting) if isinstance(env, Env) and self._in_step(waiting) else 1
-                ]
-                del waiting[: len(group)]
-
-                def folders(group: list[int] = group) -> list[Folder]:
-                    if not self._folders:
-                        claim()
-                    return [self._folders[seed] for seed in group]
-
-                saved: Saved = newest_checkpoints(folders()) if first else []
+                together = isinstance(env, Env) and self._in_step(waiting)
+                group, waiting = (waiting, []) if together else (waiting[:1], waiting[1:])
+                folders = partial(self._claimed, group, claim)
+                saved = newest_checkpoints(folders()) if first else []
                 loop = Loop(
                     plan, env, group, env_seed, folders, saved, self._interrupts, self._progress
                 )
-                del saved
+                del saved  # the loop lets go of these arrays once they are on the device
                 try:
                     yield from loop.reports()
                 finally:
                     self._runs += loop.runs
+
+    def _claimed(self, seeds: Sequence[int], claim: Callable[[], None]) -> list[Folder]:
+        if not self._folders:
+            claim()
+        return [self._folders[seed] for seed in seeds]
 
     def _in_step(self, seeds: Sequence[int]) -> bool:
         """Whether these seeds can go on from one step, with no seed losing much."""

@@ -2,22 +2,24 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from canter.analysis.evaluation import Evaluator
 from canter.catalogue import name_of
 from canter.config import Plan
-from canter.core.code import remember
 from canter.core.env import Env, HostEnv
 from canter.core.errors import CanterError, SettingError, StorageError, diverged
 from canter.core.interrupts import Interrupts
+from canter.core.policy import Policy
 from canter.core.seeds import derive_seed
 from canter.core.spec import Spec
 from canter.envs.sources import is_free, opened
+from canter.io.checkpoints import Checkpoint
 from canter.io.folder import Folder
+from canter.keeper import Keeper
 from canter.progress import Progress
 from canter.run import Report, Run, is_finite, starting_weights
 from canter.runners.engine import Engine
@@ -27,13 +29,6 @@ from canter.runners.runner import Runner
 
 CHUNK_SECONDS = 0.2  # how long Ctrl-C and the display may have to wait
 CHECKPOINT_SECONDS = 600.0
-Saved = Sequence[tuple[dict[str, Any], dict[str, Any]]]  # each seed's arrays and manifest
-
-
-def label(plan: Plan) -> str:
-    env = plan.env
-    name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
-    return f"{name_of(type(plan.agent))} on {name}"
 
 
 class Loop:
@@ -49,13 +44,14 @@ class Loop:
         seeds: Sequence[int],
         env_seed: int,
         claim: Callable[[], Sequence[Folder]],
-        saved: Saved,
+        saved: Sequence[Checkpoint],
         interrupts: Interrupts,
         progress: bool,
     ) -> None:
         self.plan, self._env, self._seeds, self._claim = plan, env, seeds, claim
         self._env_seed, self._saved, self._interrupts = env_seed, saved, interrupts
-        self._progress = Progress(label(plan), plan.options.steps, progress)
+        label = f"{name_of(type(plan.agent))} on {plan.env_name}"
+        self._progress = Progress(label, plan.options.steps, progress)
         self._began, self._evaluating = time.perf_counter(), 0.0
         self.runs: list[Run] = []
 
@@ -74,25 +70,13 @@ class Loop:
         plan, env, options = self.plan, self._env, self.plan.options
         stack = options.frame_stack if isinstance(env, Env) else env.stack
         spec = Spec(env.observation_space, env.action_space, stack, plan.agent.action_range)
-        lanes = (
-            (options.num_envs or plan.agent.usual_envs) if isinstance(env, Env) else env.num_envs
+        lanes = env.num_envs if isinstance(env, HostEnv) else options.num_envs
+        engine = Engine.of(
+            plan.agent, plan.addons, spec, lanes or plan.agent.usual_envs, options.steps
         )
-        engine = Engine.of(plan.agent, plan.addons, spec, lanes, options.steps)
         self._weights = {} if self._saved else starting_weights(plan, spec)
-        kind = FusedRunner if isinstance(env, Env) else HostRunner
-        for _, manifest in self._saved:
-            Spec.from_json(manifest["spec"]).require_fit(env.observation_space, env.action_space)
-            if (manifest["runner"], manifest["options"]["num_envs"]) != (kind.name, lanes):
-                raise SettingError(
-                    f"This run had {manifest['options']['num_envs']} environments on the "
-                    f"{manifest['runner']} runner, not {lanes} on the {kind.name} one. Resume "
-                    "it as it was, or start a new run with init_from."
-                )
-            if manifest["steps"] >= options.steps + engine.steps_per_iteration:
-                raise SettingError(
-                    f"This run already has {manifest['steps']:,} steps, and steps is the total. "
-                    f"Give a larger number than {options.steps:,}."
-                )
+        for checkpoint in self._saved:
+            _require_continuable(checkpoint.manifest, engine, isinstance(env, Env))
         if isinstance(env, Env):
             return FusedRunner(engine, env, self._seeds, options.device, self._interrupts)
         seed, reset = self._seeds[0], self._env_seed
@@ -119,35 +103,25 @@ class Loop:
         return Evaluator(env, options.eval_episodes, seed, deterministic=True)
 
     def _start(self) -> None:
-        runner, began = self._runner, time.perf_counter()
-        manifests = [manifest for _, manifest in self._saved]
-        if manifests:
-            runner.restore([arrays for arrays, _ in self._saved], manifests[0]["iteration"])
+        runner, began, saved = self._runner, time.perf_counter(), self._saved
+        if saved:
+            runner.restore([one.arrays for one in saved], saved[0].manifest["iteration"])
         else:
             runner.start(self._weights)
-        self._compiling = time.perf_counter() - began
-        self._folders = self._claim()
-        self._best = [m["best"] for m in manifests] or [{"steps": 0} for _ in self._seeds]
-        self._earlier = manifests[0]["seconds"] if manifests else 0.0
+        self._compiling, self._saved = time.perf_counter() - began, ()
+        self._earlier = saved[0].manifest["seconds"] if saved else 0.0
         self._first = self._logged = self._checkpointed = runner.steps
         self._training_began = self._checkpoint_time = time.perf_counter()
-        self._rows: list[dict[str, float]] = [{} for _ in self._seeds]
-        self._settings = []
-        for seed, folder in zip(self._seeds, self._folders, strict=True):
-            facts = {"runner": runner.name, "spec": runner.engine.spec.to_json()}
-            self._settings.append(
-                member_settings(self.plan, seed, num_envs=runner.engine.lanes) | facts
-            )
-            remember(self._settings[-1])
-            folder.write_settings(self._settings[-1])
-        for folder, (arrays, manifest) in zip(self._folders, self._saved, strict=False):
-            folder.rewind_metrics(runner.steps)
-            folder.write_policy(arrays, manifest)
-        self._saved = ()  # free the memory
-        self._progress.begin(
-            f"with the {runner.name} runner on the {runner.device.platform.upper()}"
-        )
-        if not manifests:
+        plans = [self.plan.of_seed(seed, num_envs=runner.engine.lanes) for seed in self._seeds]
+        self._keepers = [
+            Keeper(folder, plan, runner.engine.spec, runner=runner.name)
+            for plan, folder in zip(plans, self._claim(), strict=True)
+        ]
+        for keeper, checkpoint in zip(self._keepers, saved, strict=False):
+            keeper.go_back_to(checkpoint)
+        where = runner.device.platform.upper()
+        self._progress.begin(f"with the {runner.name} runner on the {where}")
+        if not saved:
             self._save()
         elif runner.name == "host" and runner.steps < self.plan.options.steps:
             self._progress.say("Simulators cannot be restored, so each starts a new episode.")
@@ -173,57 +147,47 @@ class Loop:
                     marks["checkpoint"] = runner.steps
             evaluate = self._evaluator is not None and runner.steps >= marks["eval"]
             self._log(evaluate)
-            if runner.steps >= marks["checkpoint"] or (evaluate and self._improved()):
+            improved = evaluate and any(keeper.at_best for keeper in self._keepers)
+            if improved or runner.steps >= marks["checkpoint"]:
                 self._save()
             for member in range(len(self._seeds)):
-                yield lambda member=member: self._report(member)  # type: ignore[misc]
+                yield partial(self._report, member)
 
     def _log(self, evaluate: bool = False) -> None:
         runner, began = self._runner, time.perf_counter()
         scores = []
         if evaluate and self._evaluator:
             try:
-                scores = [self._evaluator(runner.policy(m)) for m in range(len(self._seeds))]
+                scores = [self._evaluator(policy) for policy in self._policies()]
             finally:
                 self._evaluating += time.perf_counter() - began
         with self._interrupts:
             timing = {"steps": runner.steps, "seconds": round(self._seconds(), 3)}
             rate = {"steps_per_second": round(self._rate(), 1)}
-            self._rows = [timing | rate | metrics for metrics in runner.metrics()]
-            for row, score in zip(self._rows, scores, strict=False):
+            rows = [timing | rate | metrics for metrics in runner.metrics()]
+            self._require_finite(math.isfinite(value) for row in rows for value in row.values())
+            for row, score in zip(rows, scores, strict=False):
                 row |= {"eval_return": score.mean, "eval_episodes": score.episodes}
-            if not all(math.isfinite(value) for row in self._rows for value in row.values()):
-                runner.intact = False
-                raise diverged(runner.steps)
-            for folder, row in zip(self._folders, self._rows, strict=True):
-                folder.log(row)
+            for keeper, row in zip(self._keepers, rows, strict=True):
+                keeper.log(row)
             self._logged = runner.steps
 
-    def _improved(self) -> list[int]:
-        """The seeds that are at their best now: by evaluation, or else by recent returns."""
-        by = "eval_return" if self._evaluator else "return_mean"
-        return [
-            member
-            for member, (row, best) in enumerate(zip(self._rows, self._best, strict=True))
-            if best.get("by") != by or row.get(by, -math.inf) >= best["score"]
-        ]
-
     def _save(self) -> None:
-        runner, by = self._runner, "eval_return" if self._evaluator else "return_mean"
+        runner = self._runner
         with self._interrupts:
-            if not all(is_finite(runner.policy(member)) for member in range(len(self._seeds))):
-                runner.intact = False
-                raise diverged(runner.steps)
-            for member in self._improved():
-                row = self._rows[member]
-                score = {"by": by, "score": row[by]} if by in row else {}
-                self._best[member] = {"steps": runner.steps, **score}
-            for member, folder in enumerate(self._folders):
-                place = {"steps": runner.steps, "iteration": runner.iteration}
-                state = {"seconds": self._seconds(), "best": self._best[member]}
-                manifest = self._settings[member] | place | state
-                folder.save(runner.arrays(member), manifest, self.plan.options.keep_checkpoints)
+            self._require_finite(map(is_finite, self._policies()))
+            place = {"iteration": runner.iteration, "seconds": self._seconds()}
+            for member, keeper in enumerate(self._keepers):
+                keeper.save(runner.arrays(member), runner.steps, **place)
             self._checkpointed, self._checkpoint_time = runner.steps, time.perf_counter()
+
+    def _require_finite(self, checks: Iterable[bool]) -> None:
+        if not all(checks):
+            self._runner.intact = False
+            raise diverged(self._runner.steps)
+
+    def _policies(self) -> list[Policy]:
+        return [self._runner.policy(member) for member in range(len(self._seeds))]
 
     def _finish(self, _: object, error: BaseException | None, __: object) -> None:
         runner = self._runner
@@ -239,17 +203,13 @@ class Loop:
             self._show()
             timing = time.perf_counter() - self._began, self._compiling, self._rate()
             facts = runner.name, runner.device.platform, runner.steps, *timing
-            self.runs = [
-                Run(folder.path, seed, *facts, runner.policy(member))
-                for member, (seed, folder) in enumerate(
-                    zip(self._seeds, self._folders, strict=True)
-                )
-            ]
+            members = zip(self._keepers, self._seeds, self._policies(), strict=True)
+            self.runs = [Run(k.folder.path, seed, *facts, policy) for k, seed, policy in members]
 
     def _report(self, member: int) -> Report:
-        runner, path = self._runner, self._folders[member].path
+        keeper, policy = self._keepers[member], self._runner.policy(member)
         return Report(
-            self._seeds[member], runner.steps, self._rows[member], path, runner.policy(member)
+            self._seeds[member], self._runner.steps, keeper.row, keeper.folder.path, policy
         )
 
     def _show(self) -> None:
@@ -263,6 +223,17 @@ class Loop:
         return (self._runner.steps - self._first) / (self._seconds() - self._earlier)
 
 
-def member_settings(plan: Plan, seed: int, **resolved: Any) -> dict[str, Any]:
-    """One seed's settings, as those of an ordinary run."""
-    return replace(plan, options=plan.options.replace(seed=seed, seeds=None, **resolved)).to_json()
+def _require_continuable(manifest: dict[str, Any], engine: Engine, fused: bool) -> None:
+    Spec.from_json(manifest["spec"]).require_fit(engine.spec.obs.space, engine.spec.actions.space)
+    before = manifest["options"]["num_envs"], manifest["runner"]
+    now = engine.lanes, (FusedRunner if fused else HostRunner).name
+    if before != now:
+        raise SettingError(
+            f"This run had {before[0]} environments on the {before[1]} runner, not {now[0]} on "
+            f"the {now[1]} one. Resume it as it was, or start a new run with init_from."
+        )
+    if manifest["steps"] >= engine.total_steps + engine.steps_per_iteration:
+        raise SettingError(
+            f"This run already has {manifest['steps']:,} steps, and steps is the total. "
+            f"Give a larger number than {engine.total_steps:,.0f}."
+        )

@@ -10,7 +10,6 @@ import numpy as np
 from gymnasium import Space
 
 from canter.config import Plan
-from canter.core.code import remember
 from canter.core.curves import Curve
 from canter.core.errors import SettingError, StorageError, diverged
 from canter.core.interrupts import Interrupts
@@ -20,6 +19,7 @@ from canter.core.spaces import unbatch
 from canter.core.spec import Spec
 from canter.envs.checks import blame, checked_flags, checked_rewards, require_legal_action
 from canter.io.folder import Folder, newest_checkpoints, require_vacant
+from canter.keeper import Keeper
 from canter.run import is_finite, starting_weights
 from canter.runners.engine import Engine
 from canter.runners.stepper import Stepper
@@ -33,6 +33,11 @@ class Trainer:
     With `num_envs`, everything is a batch. `steps` is the planned length of training, which only
     schedules in fractions of the run need. Other `settings` are as in `train`.
     """
+
+    _time: int
+    _ended: np.ndarray
+    _successor: Observation
+    _policy: Policy | None
 
     def __init__(
         self, agent: Any, observation_space: Space, action_space: Space, **settings: Any
@@ -107,17 +112,12 @@ class Trainer:
         if not is_finite(self.policy):
             raise diverged(self.steps)
         folder = Folder(Path(path))
-        facts = {"runner": "trainer", "spec": self._spec.to_json(), "id": self._id}
-        settings = self._plan.to_json() | facts
         with folder.locked():
             ours = folder.is_run() and folder.read_settings().get("id") == self._id
             if not ours or max(folder.checkpoints.steps(), default=0) > self.steps:
                 require_vacant(folder.path)
-            remember(settings)
-            folder.write_settings(settings)
-            place = {"steps": self.steps, "iteration": self._stepper.iteration}
-            manifest = settings | place | {"best": {"steps": self.steps}}
-            folder.save(self._stepper.arrays(), manifest, self._plan.options.keep_checkpoints)
+            keeper = Keeper(folder, self._plan, self._spec, runner="trainer", id=self._id)
+            keeper.save(self._stepper.arrays(), self.steps, iteration=self._stepper.iteration)
 
     @classmethod
     def load(cls, path: str | PathLike[str], *, trust: bool = False, **changes: Any) -> Self:
@@ -142,5 +142,4 @@ class Trainer:
         engine = Engine.of(plan.agent, plan.addons, spec, self._lanes, options.steps)
         self._stepper = Stepper(engine, options.seed, options.device, Interrupts())
         self._ended, self._acted, self._time = np.ones(self._lanes, bool), False, 0
-        self._successor: Observation = {}
-        self._policy: Policy | None = None
+        self._successor, self._policy = {}, None

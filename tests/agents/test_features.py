@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.wrappers import TransformReward
 
 import canter
 from canter import DQN, PPO, SAC
@@ -245,3 +246,14 @@ def test_updates_per_step_may_be_any_fraction():
 
     run = train(Counting(), "ProbeMatch-v0", steps=1100, num_envs=1, log_every=1100)
     assert state_of(run)["state.learner"] == 300
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_ppo_learns_values_of_any_size(scale):
+    def value(scale_values):
+        wrappers = [partial(TransformReward, func=lambda reward: scale * reward)]
+        agent = small("ppo", scale_values=scale_values)
+        return train(agent, "ProbeDelay-v0", wrappers=wrappers, steps=2048).policy.value([1, 0])
+
+    assert value(True) == pytest.approx(0.9 * scale, rel=0.05)
+    assert scale < 1 or value(False) < 0.1 * scale

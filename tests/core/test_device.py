@@ -61,3 +61,11 @@ def test_training_and_resuming_happen_on_the_chosen_device(backend, monkeypatch)
     )
     canter.resume(run, steps=128, progress=False)
     assert used == {jax.devices("cpu")[1]}
+
+
+@pytest.mark.parametrize("backend", ["native", "gymnasium"])
+def test_a_program_that_turned_on_64_bits_can_train(backend):
+    code = f"""import canter
+run = canter.train("ppo", "Pendulum-v1", steps=1, memory="gru", num_envs=2, backend="{backend}")
+print(canter.evaluate(canter.load(run), "Pendulum-v1", 2).episodes)"""
+    assert fresh(code, JAX_ENABLE_X64="1") == "2"

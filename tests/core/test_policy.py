@@ -13,7 +13,7 @@ def test_greedy_repeats_and_sampled_varies():
     policy, obs = untrained(canter.PPO()), np.ones((200, 3))
     assert len(set(policy(obs))) == 1
     assert set(policy(obs, deterministic=False)) == {10, 11, 12, 13}
-    assert isinstance(policy([0, 0, 1]), int)
+    assert isinstance(policy([0, 0, 1]), np.int64)
     assert isinstance(policy.value([0, 0, 1]), float)
 
 

@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def test_a_run_folder_holds_settings_versions_metrics_checkpoints_and_policies()
     run = quick(agent=small("dqn"), steps=2000, keep_checkpoints=2)
     settings = json.loads(Path("run/run.json").read_text())
     assert (settings["method"], settings["env"], settings["format"]) == ("dqn", "CartPole-v1", 1)
-    assert (settings["agent"]["n_step"], settings["options"]["num_envs"]) == (3, 1)
+    assert (settings["agent"]["n_step"], settings["options"]["num_envs"]) == (5, 1)
     assert {"python", "jax", "gymnasium"} < settings["versions"].keys()
     half = next(row for row in run.metrics if row["steps"] == 1000)
     assert half["learning_rate"] == pytest.approx(2.5e-3, rel=0.02)
@@ -234,3 +235,15 @@ def test_runs_of_every_stored_format_open_whole(stored):
     np.testing.assert_allclose(policy.step(expected["obs"])[0], expected["actions"], atol=1e-5)
     np.testing.assert_allclose(policy.value(expected["obs"]), expected["values"], atol=1e-4)
     assert resume(steps=192).steps == 192
+
+
+def test_one_file_carries_the_statistics_to_a_fresh_process():
+    env = Anything(Box(999, 1001, (2,)), Box(-1, 1, (1,)))
+    policy = train(small("ppo"), env, steps=64, addons=["normalize_obs"], out="run").policy
+    shutil.move("run/policy.safetensors", "alone.safetensors")
+    shutil.rmtree("run")
+    obs = [[999.5, 1000.5], [1000.5, 999.5]]
+    code = f"import canter; print(canter.load('alone.safetensors')({obs}).tolist())"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
+    assert json.loads(printed) == policy(obs).tolist()
+    assert policy(obs[0]) != policy(obs[1])  # unnormalised, both would saturate alike

@@ -6,7 +6,6 @@ from typing import Annotated, Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from canter.agents.replaying import ReplayAgent
@@ -22,6 +21,7 @@ from canter.core.types import Metrics, Trajectory
 from canter.nets.network import Network
 from canter.ops.distributions import EpsilonGreedy, joint_index
 from canter.ops.gradient import blend
+from canter.ops.losses import regression
 from canter.ops.returns import at_times, n_step
 
 MOST_ACTIONS = 4096
@@ -62,20 +62,20 @@ class State(NamedTuple):
 class DQN(ReplayAgent):
     """Off-policy, for discrete actions. Several choices are learned as one joint action.
 
-    The duelling streams share every hidden layer.
+    The duelling streams share every hidden layer. The loss is squared unless `huber_delta` is
+    set: with raw rewards, Huber's loss mutes the rare, large errors at the ends of episodes.
     """
 
     double: bool = True
     dueling: Annotated[bool, FIXED] = True
     epsilon: Annotated[float | Curve, Range(0, 1)] = Linear(1.0, 0.05, until=10_000)
-    target_every: Count = 250  # updates between copies to the target network
-    huber_delta: Positive = 1.0
-    n_step: Count = 3
+    target_every: Count = 100  # updates between copies to the target network
+    huber_delta: Positive | None = None
+    n_step: Count = 5
     batch_size: Count = 64
     updates_per_step: Positive = 0.25
     rollout: Annotated[Count, FIXED] = 4
-    hidden: Annotated[tuple[Count, ...], FIXED] = (128, 128)
-    learning_rate: Scheduled = 5e-4
+    learning_rate: Scheduled = 1e-3
     max_grad_norm: Positive | None = 10.0
 
     def check(self, spec: Spec) -> None:
@@ -130,7 +130,7 @@ class DQN(ReplayAgent):
         def loss(model: QModel) -> tuple[Array, Metrics]:
             features, _ = model.q.unroll(batch.obs, batch.memory[0], batch.first)
             q = choose(model.values(features), taken)
-            q_loss = optax.huber_loss(q, target, delta=self.huber_delta).mean()
+            q_loss = regression(q - target, self.huber_delta).mean()
             return q_loss, {"q_loss": q_loss, "q": q.mean()}
 
         model, optimizer, metrics = self.descent.step(loss, model, state.optimizer, clock)

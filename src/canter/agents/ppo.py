@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -21,7 +21,7 @@ from canter.ops.distributions import Hybrid, Squash
 from canter.ops.losses import approximate_kl, clipped_surrogate
 from canter.ops.minibatches import into_sequences, minibatch_indices
 from canter.ops.returns import gae
-from canter.ops.statistics import standardize
+from canter.ops.statistics import Moments, standardize
 
 
 class ActorCritic(Model):
@@ -47,11 +47,22 @@ class ActorCritic(Model):
     def value(self, obs: Observation, memory: Array) -> Array:
         return self.critic(obs, split_memory(memory, self.actor)[1])[0][..., 0]
 
+    def with_values_times(self, factor: Array) -> "ActorCritic":
+        last = jax.tree.map(lambda weights: weights * factor, self.critic.heads[0].layers[-1])
+        return eqx.tree_at(lambda model: model.critic.heads[0].layers[-1], self, last)
+
+
+class State(NamedTuple):
+    optimizer: Any
+    targets: Moments
+
 
 class PPO(NeuralAgent):
     """On-policy, for any action space. The usual first choice when simulation is cheap.
 
-    The actor and the critic are separate networks, and the value loss is not clipped.
+    The actor and the critic are separate networks, and the value loss is not clipped. The critic
+    learns in units of its targets' running size (van Hasselt et al. 2016), so rewards of any
+    scale suit the same settings.
     """
 
     usual_envs: ClassVar[int] = 8
@@ -64,6 +75,7 @@ class PPO(NeuralAgent):
     entropy_weight: Scheduled = 0.0
     value_weight: Weight = 0.5
     normalize_advantage: bool = True
+    scale_values: bool = True
     initial_std: Positive = 1.0  # of continuous actions, where their range is -1 to 1
     squash: Annotated[Squash, FIXED] = "clip"
     critic_keys: Annotated[tuple[str, ...], FIXED] = ()  # observation keys for the critic alone
@@ -77,11 +89,12 @@ class PPO(NeuralAgent):
         actor_key, critic_key = jax.random.split(key)
         outputs = sum(spec.actions.sizes) + spec.actions.dimensions
         actor = self.build(spec, outputs, actor_key, gain=0.01, without=self.critic_keys)
-        log_std = jnp.log(self.initial_std) * jnp.ones(spec.actions.dimensions)
-        return ActorCritic(actor, self.build(spec, 1, critic_key), log_std, spec, self.squash)
+        critic = self.build(spec, 1, critic_key, gain=0.01)
+        log_std = jnp.full(spec.actions.dimensions, jnp.log(self.initial_std), jnp.float32)
+        return ActorCritic(actor, critic, log_std, spec, self.squash)
 
-    def init(self, model: ActorCritic) -> Any:
-        return self.descent.init(model)
+    def init(self, model: ActorCritic) -> State:
+        return State(self.descent.init(model), Moments.empty())
 
     def act(
         self, model: ActorCritic, obs: Observation, memory: Array, key: Array, clock: Clock
@@ -92,25 +105,28 @@ class PPO(NeuralAgent):
         return policy.squashed(draw), memory, extras
 
     def update(
-        self, model: ActorCritic, state: Any, batch: Trajectory, key: Array, clock: Clock
-    ) -> tuple[ActorCritic, Any, Metrics]:
+        self, model: ActorCritic, state: State, batch: Trajectory, key: Array, clock: Clock
+    ) -> tuple[ActorCritic, State, Metrics]:
         memory = split_memory(batch.memory[0], model.actor)[1]
         features, memories = model.critic.unroll(batch.obs, memory, batch.first)
         value = model.critic.head(features)[..., 0]
         next_value = model.critic(batch.next_obs, memories)[0][..., 0]
         advantage = gae(batch, value, next_value, self.gamma, self.gae_lambda)
-        data = into_sequences((batch, advantage, value + advantage), self.span)
+        targets = state.targets.add(value + advantage)
+        unit = targets.magnitude() if self.scale_values else jnp.float32(1)
+        data = into_sequences((batch, advantage, (value + advantage) / unit), self.span)
 
         def descend(carry: tuple[ActorCritic, Any], index: Array) -> tuple[Any, Metrics]:
-            minibatch = jax.tree.map(lambda leaf: leaf[:, index], data)
-            *carry, metrics = self.descent.step(
-                lambda model: self.loss(model, *minibatch, clock), *carry, clock
+            batch, advantage, target = jax.tree.map(lambda leaf: leaf[:, index], data)
+            model, optimizer, metrics = self.descent.step(
+                lambda model: self.loss(model, batch, advantage, target, clock), *carry, clock
             )
-            return tuple(carry), metrics
+            return (model, optimizer), metrics
 
         indices = minibatch_indices(key, data[1].shape[1], self.epochs, self.minibatches)
-        (model, state), metrics = jax.lax.scan(descend, (model, state), indices)
-        return model, state, jax.tree.map(jnp.mean, metrics)
+        carry = model.with_values_times(1 / unit), state.optimizer
+        (model, optimizer), metrics = jax.lax.scan(descend, carry, indices)
+        return model.with_values_times(unit), State(optimizer, targets), metrics
 
     def loss(
         self, model: ActorCritic, batch: Trajectory, advantage: Array, target: Array, clock: Clock

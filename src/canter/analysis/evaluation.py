@@ -105,7 +105,7 @@ class Evaluator:
         spec, size = policy.spec, policy.pure.model.memory_size
 
         def play(leaves: Any, words: Array) -> Any:
-            pure = structure.unflatten(leaves)
+            pure = jax.tree.unflatten(structure, leaves)
 
             def step(loop: Any) -> Any:
                 time, states, obs, memory, (returns, lengths, playing, stuck) = loop

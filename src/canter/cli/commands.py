@@ -62,7 +62,7 @@ def _trained(work: Callable[[], Run | Runs]) -> Result:
         result, stopped = stop.run, True
     runs = [result] if isinstance(result, Run) else list(result)
     fields = "seed runner device steps seconds compile_seconds steps_per_second"
-    each = [
+    each: list[dict[str, Any]] = [
         {"out": str(run.path), **{name: getattr(run, name) for name in fields.split()}}
         | {"return_mean": [{}, *run.metrics][-1].get("return_mean")}
         for run in runs

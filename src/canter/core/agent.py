@@ -81,7 +81,7 @@ class Agent(Settings):
     def update(
         self, model: Any, state: Any, batch: Trajectory, key: Array, clock: Clock
     ) -> tuple[Any, Any, Metrics]:
-        """Learn from a batch: the new model, the new state, and scalars to log."""
+        """Learn from a batch: the new model, the new state, and metrics, whose means are logged."""
         raise NotImplementedError
 
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from canter.core.errors import SettingError
 
@@ -18,10 +17,10 @@ from canter.core.errors import SettingError
 class Clock(NamedTuple):
     """Where training stands, in environment steps, as floats."""
 
-    step: ArrayLike
-    total: ArrayLike
+    step: Array | float
+    total: Array | float
 
-    def steps_at(self, point: float) -> ArrayLike:
+    def steps_at(self, point: float) -> Array | float:
         return point * self.total if point <= 1 else point
 
     def read(self, setting: "float | Curve") -> Array:

@@ -21,7 +21,7 @@ CPU_OPTIONS = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_prefer_vector_width
 @cache
 def configure() -> None:
     """Set JAX's defaults for training. Whatever the user has set wins."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
         _default("jax_compilation_cache_max_size", CACHE_BYTES)
         _default("jax_persistent_cache_min_compile_time_secs", 0.05)

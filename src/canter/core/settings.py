@@ -33,7 +33,7 @@ class Settings:
     """
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(cls, frozen=True, kw_only=True, init=False)  # type: ignore[call-overload]
+        dataclasses.dataclass(cls, frozen=True, kw_only=True, init=False)
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
     def __init__(self, **given: Any) -> None:

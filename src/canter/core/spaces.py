@@ -48,7 +48,7 @@ def pick(value: Any, path: Path) -> Any:
 def unbatch(space: Space, batch: Any) -> list[Any]:
     """A batch of values of `space`, as a list of single ones."""
     if isinstance(space, Discrete):
-        return batch.tolist()
+        return list(batch)  # NumPy scalars, as `sample` gives
     if isinstance(space, Dict):
         columns = [unbatch(part, batch[key]) for key, part in space.spaces.items()]
         return [dict(zip(space.spaces, row, strict=True)) for row in zip(*columns, strict=True)]

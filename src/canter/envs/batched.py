@@ -32,7 +32,7 @@ def step_all(env: Env, spec: Spec, states: Any, actions: Action, keys: Array) ->
                 f"The environment's step gave a reward and flags of shapes "
                 f"{[jnp.shape(value) for value in rest]}. Return one value for each."
             )
-        types = jnp.float32, bool, bool
+        types: tuple[Any, ...] = jnp.float32, bool, bool
         scalars = [jnp.asarray(x).astype(t).reshape(()) for x, t in zip(rest, types, strict=True)]
         return jax.tree.map(_store, state), Step(_encode(spec, obs, "step"), *scalars)
 

@@ -8,13 +8,18 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from canter.io.files import PARTIAL, Damaged, read_arrays, read_manifest, write_arrays, writing
 
 BLOCK_BYTES = 2**22
+
+
+class Checkpoint(NamedTuple):
+    arrays: dict[str, np.ndarray]
+    manifest: dict[str, Any]
 
 
 class Checkpoints:
@@ -42,13 +47,13 @@ class Checkpoints:
             large[name] = {"shape": array.shape, "dtype": str(array.dtype), "blocks": blocks}
         write_arrays(self.path(steps), small, {**manifest, "large": large})
 
-    def read(self, path: Path, prefix: str = "") -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    def read(self, path: Path, prefix: str = "") -> Checkpoint:
         """A checkpoint's manifest, and its arrays whose names start with `prefix`."""
         arrays, manifest = read_arrays(path)
         for name, layout in manifest.get("large", {}).items():
             if name.startswith(prefix):
                 arrays[name] = self._read_blocks(path, layout)
-        return {name: x for name, x in arrays.items() if name.startswith(prefix)}, manifest
+        return Checkpoint({n: x for n, x in arrays.items() if n.startswith(prefix)}, manifest)
 
     def keep_only(self, steps: Iterable[int]) -> None:
         """Delete every other checkpoint, and all blocks and unfinished files that none needs."""

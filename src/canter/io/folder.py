@@ -14,7 +14,7 @@ import filelock
 import numpy as np
 
 from canter.core.errors import StorageError
-from canter.io.checkpoints import Checkpoints
+from canter.io.checkpoints import Checkpoint, Checkpoints
 from canter.io.files import (
     Damaged,
     parse_manifest,
@@ -93,7 +93,10 @@ class Folder:
             lock.release()
 
     def read_settings(self) -> dict[str, Any]:
-        return parse_manifest(self._settings, self._settings.read_bytes())
+        settings = parse_manifest(self._settings, self._settings.read_bytes())
+        for key in {"method", "env", "agent", "addons", "options"} - settings.keys():
+            raise Damaged(self._settings, f"it has no {key!r}")
+        return settings
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
         write_atomically(self._settings, json.dumps(stamped(settings), indent=1).encode() + b"\n")
@@ -156,7 +159,7 @@ def read_policy(path: Path, best: bool = False) -> tuple[dict[str, np.ndarray], 
     return policy_part(arrays), manifest
 
 
-def newest_checkpoints(folders: Sequence[Folder]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+def newest_checkpoints(folders: Sequence[Folder]) -> list[Checkpoint]:
     """Each folder's checkpoint at the last step where all have a sound one. Empty if none began."""
     shared = set.intersection(*(set(folder.checkpoints.steps()) for folder in folders))
     for steps in sorted(shared, reverse=True):

@@ -49,7 +49,7 @@ class Encoder(eqx.Module):
             self.size = sum(math.prod(float_shape(field)) for field in fields)
             return
         network = make(_for_user({field.name: float_shape(field) for field in fields}), key)
-        if not isinstance(network, eqx.Module):
+        if not (isinstance(network, eqx.Module) and callable(network)):
             raise SettingError(
                 f"network(shape, key) returned {type(network).__name__}, whose weights canter "
                 "cannot train. Return an equinox.Module."
@@ -68,7 +68,8 @@ class Encoder(eqx.Module):
             return jnp.concatenate([x.reshape(*lead, -1) for x in floats.values()], axis=-1)
         network = eqx.combine(self.weights, jax.tree.unflatten(*self.rest))
         batch = {name: x.reshape(-1, *x.shape[len(lead) :]) for name, x in floats.items()}
-        return jax.vmap(lambda one: network(one))(_for_user(batch)).reshape(*lead, self.size)
+        features = jax.vmap(lambda one: network(one))(_for_user(batch))
+        return features.reshape(*lead, self.size).astype(jnp.float32)
 
 
 def _for_user(by_name: dict[str, Any]) -> Any:

@@ -31,9 +31,11 @@ def dense_layers(
     They share one draw, since each call to a sampler is compiled apart.
     """
     ends = np.cumsum([math.prod(shape) for shape in shapes])
-    noise = jax.random.uniform(key, (ends[-1],), minval=-1, maxval=1)
+    noise = jax.random.uniform(key, (ends[-1],), jnp.float32, -1, 1)
     return [
-        Dense(part.reshape(shape) * gain * math.sqrt(3 / max(shape)), jnp.zeros(shape[1]))
+        Dense(
+            part.reshape(shape) * gain * math.sqrt(3 / max(shape)), jnp.zeros(shape[1], part.dtype)
+        )
         for part, shape, gain in zip(jnp.split(noise, ends[:-1]), shapes, gains, strict=True)
     ]
 

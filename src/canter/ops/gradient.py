@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from canter.core.curves import Clock, Curve
 from canter.core.errors import unknown
 from canter.core.types import Metrics
 
-Rule = str | optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+Rule: TypeAlias = str | optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 ELEMENTWISE = ("adam", "adamw", "sgd", "momentum")
 FLAT_WEIGHTS = 2**15  # part of the checkpoint format: it decides the layout of an optimiser's state
 

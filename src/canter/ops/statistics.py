@@ -9,7 +9,7 @@ from jax import Array
 class Moments(NamedTuple):
     """The mean and variance of everything seen. Before any data, they are 0 and 1."""
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     mean: Array
     variance: Array
 
@@ -27,6 +27,11 @@ class Moments(NamedTuple):
         shift = (values[0] - self.mean) + offsets.mean(0)
         variance = (1 - share) * (self.variance + share * shift * shift) + share * offsets.var(0)
         return Moments(count, self.mean + share * shift, variance)
+
+    def magnitude(self) -> Array:
+        """The root mean square, rounded down to a power of two: scaling by it loses no bits."""
+        size = jnp.sqrt(self.variance + self.mean**2 + 1e-12).astype(jnp.float32)
+        return (size.view(jnp.uint32) >> 23 << 23).view(jnp.float32)
 
 
 def standardize(values: Array) -> Array:

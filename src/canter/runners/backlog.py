@@ -112,5 +112,4 @@ class Scores:
             self.count += 1
 
     def metrics(self) -> dict[str, float]:
-        recent = np.array(self.recent).reshape(-1, 2)
-        return episode_metrics(recent[:, 0], recent[:, 1], self.count)
+        return episode_metrics(np.array(self.recent), self.count)

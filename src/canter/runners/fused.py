@@ -52,7 +52,7 @@ class Lanes(NamedTuple):
 class Episodes(NamedTuple):
     running: Array  # [lane, 2]: the return and length so far
     recent: Array  # [WINDOW, 2], a ring
-    count: Array
+    count: Array  # type: ignore[assignment]
 
 
 class Carry(NamedTuple):
@@ -85,7 +85,8 @@ def collect(
         ended = out.terminated | out.truncated
         flags = out.terminated, out.truncated, lanes.first
         row = Trajectory(lanes.obs, choice.action, out.reward, out.obs, *flags, *choice[1:])
-        return Lanes(*select(ended, reset, (states, out.obs)), memory, ended), row
+        states, obs = select(ended, reset, (states, out.obs))
+        return Lanes(states, obs, memory, ended), row
 
     return jax.lax.scan(
         step, lanes, (engine.clock(iteration, times).step, act_keys, keys[1], resets)
@@ -194,7 +195,7 @@ class FusedRunner(Runner):
         return dict(zip(self._names, self._one(self._leaves, member), strict=True))
 
     def policy(self, member: int) -> Policy:
-        policy = self._structure.unflatten(self._leaves).state.policy
+        policy = jax.tree.unflatten(self._structure, self._leaves).state.policy
         return Policy(self._one(policy, member), self.engine.spec, self._seed_list[member])
 
     def _one(self, tree: Any, member: int) -> Any:
@@ -202,7 +203,7 @@ class FusedRunner(Runner):
 
     def _episodes(self, member: int) -> dict[str, float]:
         _, recent, count = map(np.array, self._one(self._leaves[-len(Episodes._fields) :], member))
-        return episode_metrics(recent[:count, 0], recent[:count, 1], int(count))
+        return episode_metrics(recent[:count], int(count))
 
     def _report_fault(self, iteration: int, fault: int) -> None:
         rollout, lanes = self.engine.schedule.rollout, self.engine.lanes
@@ -228,7 +229,7 @@ class FusedRunner(Runner):
         layout = jax.tree.structure((self.engine.agent, self.engine.total_steps))
 
         def run(leaves: Any, tally: Tally, seeds: Array, knobs: Any, span: Array) -> Any:
-            agent, total_steps = layout.unflatten(knobs)
+            agent, total_steps = jax.tree.unflatten(layout, knobs)
             engine = replace(self.engine, agent=agent, total_steps=total_steps)
 
             def iterate(iteration: Array, loop: Any) -> Any:
@@ -239,7 +240,7 @@ class FusedRunner(Runner):
                 carry = Carry(state, lanes, count_episodes(episodes, rollout))
                 return carry, tally, jnp.where(fault[1] < 0, found, fault)
 
-            loop = self._structure.unflatten(leaves), tally, jnp.array([0, -1], jnp.int32)
+            loop = jax.tree.unflatten(self._structure, leaves), tally, jnp.array([0, -1], jnp.int32)
             carry, tally, fault = jax.lax.fori_loop(span[0], span[1], iterate, loop)
             return jax.tree.leaves(carry), tally, fault
 

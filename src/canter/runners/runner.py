@@ -58,8 +58,9 @@ class Runner(ABC):
     def policy(self, member: int) -> Policy: ...
 
 
-def episode_metrics(returns: Sequence[float], lengths: Sequence[float], count: int) -> dict:
-    """Statistics of the last episodes. There are none, not NaNs, until one has finished."""
+def episode_metrics(recent: np.ndarray, count: int) -> dict[str, float]:
+    """Statistics of rows of (return, length). There are none, not NaNs, until one has finished."""
+    returns, lengths = recent.reshape(-1, 2).T
     if not len(returns):
         return {"episodes": 0}
     return {

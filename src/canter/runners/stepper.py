@@ -35,6 +35,9 @@ class Stepper:
     the small inputs travel as one header, and the outputs as one matrix.
     """
 
+    _act: Any
+    _memory: list[Any]  # empty if the policy has none
+
     def __init__(self, engine: Engine, seed: int, device: str, interrupts: Interrupts) -> None:
         self.engine, self.seed, self._interrupts = engine, seed, interrupts
         self.device = device_for(engine, device)
@@ -77,7 +80,7 @@ class Stepper:
         return arrays
 
     def policy(self) -> Policy:
-        pure = self._policy_structure.unflatten(self._leaves[: self._policy_size])
+        pure = jax.tree.unflatten(self._policy_structure, self._leaves[: self._policy_size])
         return Policy(pure, self.engine.spec, self.seed)
 
     def choose(self, obs: Observation, first: np.ndarray) -> Any:
@@ -146,8 +149,8 @@ class Stepper:
         leaves, structure = jax.tree.flatten(shapes)
         self._names = list(named({"state": shapes}))
         self._policy_structure = jax.tree.structure(shapes.policy)
-        self._policy_size = self._policy_structure.num_leaves
-        blank = np.zeros((engine.lanes, shapes.policy.model.memory_size), np.float32)
+        self._policy_size = len(jax.tree.leaves(shapes.policy))
+        blank: Any = np.zeros((engine.lanes, shapes.policy.model.memory_size), np.float32)
         self._memory = [blank] if blank.size else []
         unpack: list[Any] = []
 
@@ -159,7 +162,10 @@ class Stepper:
         def act(leaves: Any, memory: Any, obs: Observation, header: Array) -> list[Array]:
             seeds, (iteration, time) = header[:SEEDS].reshape(-1, 2), header[SEEDS : SEEDS + 2]
             key, clock = key_for(seeds, "act", iteration, time), engine.clock(iteration, time)
-            policy, first = self._policy_structure.unflatten(leaves), header[SEEDS + 2 :] > 0
+            policy, first = (
+                jax.tree.unflatten(self._policy_structure, leaves),
+                header[SEEDS + 2 :] > 0,
+            )
             choice, after = engine.act(
                 policy, obs, memory[0] if memory else blank, first, key, clock
             )
@@ -170,7 +176,7 @@ class Stepper:
             rollout = Trajectory(rows.obs, action, *rows[2:], memory, extras)
             seeds, iteration = header[:SEEDS].reshape(-1, 2), header[SEEDS].astype(jnp.int32)
             state, tally = engine.learn(
-                structure.unflatten(leaves), tally, rollout, seeds, iteration
+                jax.tree.unflatten(structure, leaves), tally, rollout, seeds, iteration
             )
             return jax.tree.leaves(state), tally
 
