@@ -36,7 +36,7 @@ def train(
     `num_envs`, `seed`, `addons`, `config`, ...) or the method's. Ctrl-C saves, then raises.
     """
     job = Job(progress)
-    for _ in job.new(Plan.resolve(method, env, settings), None if out is None else Path(out)):
+    for _ in job.new(Plan.resolve(method, env, {**settings, "out": out})):
         pass
     return job.result
 
@@ -50,8 +50,8 @@ def iterate(
     **settings: Any,
 ) -> Iterator[Report]:
     """`train` as a generator of reports. Leaving the loop early saves the run."""
-    plan = Plan.resolve(method, env, settings)
-    with closing(Job(progress).new(plan, None if out is None else Path(out))) as reports:
+    plan = Plan.resolve(method, env, {**settings, "out": out})
+    with closing(Job(progress).new(plan)) as reports:
         for report in reports:
             yield report()
 

@@ -42,11 +42,12 @@ class Plan:
     addons: tuple[Addon, ...]
     env: Any
     options: Options
+    out: Path | None = None
 
     @classmethod
     def resolve(cls, method: Any, env: Any, given: Mapping[str, Any]) -> Self:
         """Later layers win: the method's defaults, its preset, the `config` file, the rest."""
-        top = flatten(given)
+        top = flatten({name: x for name, x in given.items() if name != "out" or x is not None})
         config = top.pop("config", None)
         if not isinstance(config, Mapping | None):
             config = read_config(Path(config))
@@ -57,18 +58,16 @@ class Plan:
             raise SettingError(f"No method was given. Choose from: {', '.join(METHODS)}.")
         kind = look_up(method, Agent)
         choices = [layer.pop("preset") for layer in layers if "preset" in layer]
-        if (
-            isinstance(method, str)
-            and isinstance(env, str)
-            and coerce("preset", [True, *choices][-1], bool)
-        ):
+        by_name = isinstance(method, str) and isinstance(env, str)
+        if coerce("preset", [True, *choices][-1], bool) and by_name:
             layers.insert(0, flatten(presets(name_of(kind)).get(env.removeprefix("canter/"), {})))
         addons = _addons(item for layer in layers for item in _listed(layer.pop("addons", None)))
         settings = {name: value for layer in layers for name, value in layer.items()}
+        out = coerce("out", settings.pop("out", None), str | None)
         of_agent, of_addons, of_run = _route(with_env_kwargs(settings), kind, addons.keys())
         agent = method.replace(**of_agent) if isinstance(method, Agent) else kind(**of_agent)
         changed = tuple(addon.replace(**of_addons[cls]) for cls, addon in addons.items())
-        return cls(agent, changed, env, Options(**of_run))
+        return cls(agent, changed, env, Options(**of_run), Path(out).expanduser() if out else None)
 
     @property
     def env_name(self) -> str:

@@ -11,6 +11,7 @@ from canter.config import Plan
 from canter.core.env import Env
 from canter.core.errors import SettingError
 from canter.core.interrupts import Interrupts
+from canter.core.parsing import coerce
 from canter.core.seeds import derive_seed
 from canter.envs.sources import opened
 from canter.io.folder import Folder, fresh_path, newest_checkpoints, require_vacant
@@ -24,7 +25,7 @@ class Job:
     """Seeds train together on a JAX environment, and one after another on the host."""
 
     def __init__(self, progress: bool) -> None:
-        self._progress, self._interrupts = progress, Interrupts()
+        self._progress, self._interrupts = coerce("progress", progress, bool), Interrupts()
         self._locks, self._runs = ExitStack(), list[Run]()
         self._root: Folder | None = None
         self._folders: dict[int, Folder] = {}
@@ -35,17 +36,17 @@ class Job:
         single = self._runs[0].path == self._root.path
         return self._runs[0] if single else Runs(self._root.path, self._runs)
 
-    def new(self, plan: Plan, out: Path | None) -> Reports:
+    def new(self, plan: Plan) -> Reports:
         if plan.env is None:
             raise SettingError("No environment was given. Pass an id such as CartPole-v1.")
-        if out is not None:
-            require_vacant(out.expanduser())
+        if plan.out is not None:
+            require_vacant(plan.out)
         options = plan.options
         seeds = range(options.seed, options.seed + (options.seeds or 1))
 
         def claim() -> None:
             label = f"{name_of(type(plan.agent))}-{plan.env_name}"
-            self._root = root = Folder(out or fresh_path(label))
+            self._root = root = Folder(plan.out or fresh_path(label))
             self._locks.enter_context(root.locked())
             require_vacant(root.path)
             for seed in seeds:

@@ -77,8 +77,8 @@ def test_a_users_function_trains_resumes_and_is_scored(run):
 
 
 def test_seeds_add_ons_and_a_config_file(run):
-    Path("c.toml").write_text('method = "ppo"\nenv = "ProbeMatch-v0"\nsteps = 64')
-    trained = run(f"train --config c.toml --seeds 2 --with normalize_obs --out a {SMALL}")
+    Path("c.toml").write_text('method = "ppo"\nenv = "ProbeMatch-v0"\nsteps = 64\nout = "a"')
+    trained = run(f"train --config c.toml --seeds 2 --with normalize_obs {SMALL}")
     assert [Path(one["out"]).name for one in trained["runs"]] == ["seed-0", "seed-1"]
     assert canter.load("a/seed-1").pure.addons == (canter.NormalizeObs(),)
     assert run("resume a --steps 128")["steps"] == 128

@@ -35,7 +35,7 @@ Learning-Rate: 1e-3
 hidden: 8, 4
 epsilon: linear(1, 0.1)
 addons: normalize_obs(warmup=50)
-env.Gravity: 9.5
+env.Gravity: 95e-1
 """
 JSON = """{"method": "dqn", "env": "Pendulum-v1", "steps": 2000.0, "addons": ["normalize_obs"],
 "agent": {"learning_rate": 0.001, "hidden": [8, 4], "epsilon": "linear(1, 0.1)"},

@@ -46,6 +46,13 @@ class Local:
         except Exception as error:
             raise failure(error) from None
 
+    def step(self, action: Any) -> list[Any]:
+        """`send` and `receive` in one, for the hot path."""
+        try:
+            return self._simulators.step((action,))
+        except Exception as error:
+            raise failure(error) from None
+
     def hang_up(self) -> None:
         pass
 
@@ -114,12 +121,13 @@ class Pool(HostEnv):
     def step(self, actions: Any) -> HostStep:
         self._steps += 1
         each = unbatch(self.action_space, actions)
-        for group, lanes in zip(self._groups, self._lanes, strict=True):
-            group.send("step", each[lanes])
+        if self.workers:
+            for group, lanes in zip(self._groups, self._lanes, strict=True):
+                group.send("step", each[lanes])
         rows, valid = [], None
         for index, group in enumerate(self._groups):
             try:
-                rows += group.receive()
+                rows += group.step(each[index]) if isinstance(group, Local) else group.receive()
             except SimulatorError as error:
                 rows += [(obs, 0.0, False, False, obs) for obs in self._replace(index, error)]
                 valid = np.ones(self.num_envs, bool) if valid is None else valid

@@ -5,7 +5,7 @@ Nothing here imports JAX.
 
 import copy
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -103,20 +103,23 @@ class Simulators:
     def reset(self, seeds: list[int]) -> list[Any]:
         return [_reset(env, seed) for env, seed in zip(self.envs, seeds, strict=True)]
 
-    def step(self, actions: list[Any]) -> list[tuple[Any, Any, bool, bool, Any]]:
+    def step(self, actions: Sequence[Any]) -> list[tuple[Any, Any, bool, bool, Any]]:
         """For each: the successor, reward, two flags, and the reset observation or None."""
         rows = []
-        for env, action in zip(self.envs, actions, strict=True):
-            outcome = env.step(action)
-            if not isinstance(outcome, tuple | list) or len(outcome) != 5:
+        for index, env in enumerate(self.envs):
+            outcome = env.step(actions[index])
+            try:
+                obs, reward, terminated, truncated, _ = outcome
+            except (TypeError, ValueError):
                 raise EnvError(
                     "The environment's step must return (obs, reward, terminated, truncated, "
-                    f"info), but it returned {reprlib.repr(outcome)}."
-                )
-            obs, terminated, truncated = keep(outcome[0]), bool(outcome[2]), bool(outcome[3])
-            fresh = _reset(env, None) if terminated or truncated else None
-            reward = outcome[1] if type(outcome[1]) is float else keep(outcome[1])
-            rows.append((obs, reward, terminated, truncated, fresh))
+                    f"info), but it returned {' '.join(reprlib.repr(outcome).split())}."
+                ) from None
+            obs, reward = keep(obs), reward if isinstance(reward, float) else keep(reward)
+            if terminated or truncated:
+                rows.append((obs, reward, bool(terminated), bool(truncated), _reset(env, None)))
+            else:
+                rows.append((obs, reward, False, False, None))
         return rows
 
     def call(self, index: int, name: str, args: Any, kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """Reading settings from a TOML, YAML or JSON file."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -60,6 +61,9 @@ def _yaml(text: str) -> Any:
             _unique((str(name.value), None) for name, _ in node.value)
             return super().construct_mapping(node, deep)
 
+    # YAML 1.1 would take 1e-3 for text, for want of a dot.
+    exponent = re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$")
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+0123456789"))
     try:
         # Aliases of aliases can unfold a small file into gigabytes.
         if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)) > 20:
