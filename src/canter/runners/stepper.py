@@ -89,7 +89,7 @@ class Stepper:
         header[SEEDS], header[SEEDS + 1] = self.iteration, len(self.backlog)
         header[SEEDS + 2 :] = first
         packed, *memory = self._act(self._leaves[: self._policy_size], self._memory, obs, header)
-        choice = np.asarray(packed)
+        choice = np.array(packed)  # a copy, so that a rollout holds no device buffers
         self._chosen = obs, choice, first, memory
         actions = self.engine.spec.actions
         split = len(actions.sizes)
