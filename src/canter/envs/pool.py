@@ -124,7 +124,8 @@ class Pool(HostEnv):
         if self.workers:
             for group, lanes in zip(self._groups, self._lanes, strict=True):
                 group.send("step", each[lanes])
-        rows, valid = [], None
+        rows: list[Any] = []
+        valid = None
         for index, group in enumerate(self._groups):
             try:
                 rows += group.step(each[index]) if isinstance(group, Local) else group.receive()
