@@ -90,7 +90,7 @@ def test_a_replay_that_cannot_fit_is_refused_before_the_first_step(tmp_path):
     env = Anything(Box(0, 255, (84, 84), np.uint8))
     with pytest.raises(canter.SettingError, match=r"needs 7,\d+\.\d GB, but .* Set buffer_size to"):
         train(canter.DQN(buffer_size=10**9), env)
-    with pytest.raises(canter.SettingError, match="at least 4"):
+    with pytest.raises(canter.SettingError, match="at least 5"):
         train(canter.DQN(buffer_size=3), env)
     assert not env.actions
     assert not list(tmp_path.iterdir())
