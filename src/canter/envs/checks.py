@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,3 +46,13 @@ def require_legal_action(spec: Spec, obs: Observation, where: Any = True) -> Non
     if spec.obs.masks:
         for lane in np.flatnonzero(spec.stuck(obs) & where):
             raise BadValue(NO_LEGAL_ACTION, int(lane))
+
+
+def checked_start(spec: Spec, encode: Callable[[Any], Observation], raw: Any) -> Observation:
+    """The observations of a batch's first reset, encoded and checked."""
+    try:
+        obs = encode(raw)
+        require_legal_action(spec, obs)
+    except BadValue as error:
+        raise blame(error, 0) from None
+    return obs

@@ -13,7 +13,7 @@ from canter.core.observations import BadValue, Observation
 from canter.core.seeds import derive_seed
 from canter.core.spaces import unbatch
 from canter.core.spec import Spec
-from canter.envs.checks import blame, checked_rewards, require_legal_action
+from canter.envs.checks import blame, checked_rewards, checked_start, require_legal_action
 from canter.envs.simulators import Recipe, Simulators
 from canter.envs.worker import Worker, failure, portable
 
@@ -111,12 +111,7 @@ class Pool(HostEnv):
                 raws += group.receive()
             except SimulatorError as error:
                 raws += self._replace(index, error)
-        try:
-            obs = self._spec.obs.encode_each(raws)
-            require_legal_action(self._spec, obs)
-        except BadValue as error:
-            raise blame(error, 0) from None
-        return obs
+        return checked_start(self._spec, self._spec.obs.encode_each, raws)
 
     def step(self, actions: Any) -> HostStep:
         self._steps += 1

@@ -9,7 +9,13 @@ from canter.core.env import HostEnv, HostStep
 from canter.core.errors import SettingError
 from canter.core.observations import BadValue, Observation, with_mask
 from canter.core.spec import Spec
-from canter.envs.checks import blame, checked_flags, checked_rewards, require_legal_action
+from canter.envs.checks import (
+    blame,
+    checked_flags,
+    checked_rewards,
+    checked_start,
+    require_legal_action,
+)
 from canter.envs.simulators import Copied, Simulators, flat_mask, has_mask_key, with_mask_space
 
 
@@ -36,12 +42,7 @@ class Vector(HostEnv):
     def reset(self, seed: int) -> Observation:
         self._steps, self._ended = 0, np.zeros(self.num_envs, bool)
         raw, _ = self._envs.reset(seed=None if self._seeded else seed)
-        try:
-            obs = self._encode(raw)
-            require_legal_action(self._spec, obs)
-        except BadValue as error:
-            raise blame(error, 0) from None
-        return obs
+        return checked_start(self._spec, self._encode, raw)
 
     def step(self, actions: Any) -> HostStep:
         self._steps += 1
