@@ -1,4 +1,4 @@
-"""The peers' side of each pair in speed.py. Runs in the peers' own environment.
+"""The peers' side of each pair in speed.py and pixels.py. Runs in the peers' own environment.
 
 Usage: python peer_jobs.py JOB. Prints one JSON object.
 """
@@ -55,6 +55,118 @@ def sbx_sac() -> dict[str, float]:
     from sbx import SAC
 
     return steady_rate(SAC("MlpPolicy", "Pendulum-v1", learning_starts=100), 200, 2000)
+
+
+def envpool_frames(num_envs: str) -> dict[str, float]:
+    import envpool
+    import numpy as np
+
+    envs = envpool.make_gymnasium("CoinrunHard-v0", num_envs=int(num_envs), channel_first=False)
+    actions = np.random.default_rng(0).integers(15, size=(200_000 // int(num_envs), int(num_envs)))
+    envs.reset()
+    start = time.perf_counter()
+    for action in actions:
+        envs.step(action)
+    return {"steps_per_second": actions.size / (time.perf_counter() - start)}
+
+
+def torch_convolutions(encoder: str, batch: str) -> dict[str, float]:
+    import torch
+    from torch import nn
+
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    def conv(inputs, width):
+        return nn.Conv2d(inputs, width, 3, padding=1)
+
+    if encoder == "nature":
+        layers = [nn.Conv2d(3, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU()]
+        layers += [nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten(), nn.Linear(1024, 512), nn.ReLU()]
+    else:
+        layers = []
+        for inputs, n in ((3, 16), (16, 32), (32, 32)):
+            layers += [conv(inputs, n), nn.MaxPool2d(3, 2, 1)]
+            layers += [Residual(nn.ReLU(), conv(n, n), nn.ReLU(), conv(n, n)) for _ in range(2)]
+        layers += [nn.ReLU(), nn.Flatten(), nn.Linear(2048, 256), nn.ReLU()]
+    network = nn.Sequential(*layers)
+    frames = torch.randint(256, (int(batch), 3, 64, 64), dtype=torch.uint8)
+    for _ in range(2):  # the first round warms up
+        start = time.perf_counter()
+        for _ in range(8):
+            network(frames / 255).square().mean().backward()
+    return {"steps_per_second": 8 * int(batch) / (time.perf_counter() - start)}
+
+
+def sb3_on_envpool(game: str, split: str = "train", seed: int = 0):
+    """The same simulators as canter's side, as a Stable-Baselines3 batch."""
+    import envpool
+    import numpy as np
+    from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+
+    if game == "pong":
+        pool = envpool.make_gymnasium("Pong-v5", num_envs=8, repeat_action_probability=0.25)
+    else:
+        start, count = (0, 200) if split == "train" else (2**30, 2**30 - 1)
+        levels = {"start_level": start, "num_levels": count}
+        pool = envpool.make_gymnasium("CoinrunEasy-v0", num_envs=64, seed=1000 * seed, **levels)
+
+    class Batch(VecEnv):
+        def reset(self):
+            return pool.reset()[0]
+
+        def step_async(self, actions):
+            pool.send(actions)
+
+        def step_wait(self):
+            obs, rewards, terminated, truncated, _ = pool.recv()
+            ended, infos = np.flatnonzero(terminated | truncated), [{} for _ in rewards]
+            for lane in ended:
+                infos[lane]["terminal_observation"] = obs[lane].copy()
+                infos[lane]["TimeLimit.truncated"] = truncated[lane]
+            if len(ended):
+                obs[ended] = pool.reset(ended.astype(np.int32))[0]
+            return obs, rewards, terminated | truncated, infos
+
+        def get_attr(self, *_):
+            return [None] * self.num_envs
+
+        def env_is_wrapped(self, *_):
+            return [False] * self.num_envs
+
+        close = set_attr = env_method = get_attr
+
+    return VecMonitor(Batch(pool.num_envs, pool.observation_space, pool.action_space))
+
+
+def sb3_pixels(game: str) -> dict[str, float]:
+    from stable_baselines3 import PPO
+
+    if game == "pong":
+        settings = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
+    else:
+        settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 3}
+    model = PPO("CnnPolicy", sb3_on_envpool(game), 2.5e-4, ent_coef=0.01, **settings)
+    return steady_rate(model, 1, 6 * 1024 if game == "pong" else 16 * 1024)
+
+
+def sb3_procgen(seed: str) -> dict[str, float]:
+    """500,000 steps with the Procgen paper's settings and the Nature network, then its scores."""
+    import numpy as np
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    start = time.perf_counter()
+    envs = VecNormalize(sb3_on_envpool("coinrun", seed=int(seed)), norm_obs=False, gamma=0.999)
+    settings = {"n_steps": 256, "batch_size": 2048, "n_epochs": 3, "gamma": 0.999, "ent_coef": 0.01}
+    model = PPO("CnnPolicy", envs, 5e-4, seed=int(seed), **settings).learn(500_000)
+    result = {"seconds": time.perf_counter() - start}
+    for split in ("train", "test"):
+        fresh = sb3_on_envpool("coinrun", split, 1 + int(seed))
+        result[split] = float(np.mean(evaluate_policy(model, fresh, 512, deterministic=False)[0]))
+    return result
 
 
 def zoo(library: str, task: str) -> dict[str, float]:

@@ -32,7 +32,15 @@ def install_peers() -> Path:
     python = HERE.parent / ".venv-peers/bin/python"
     subprocess.run([sys.executable, "-m", "venv", python.parent.parent], check=True)
     install = [python, "-m", "pip", "install", "--quiet"]
-    peers = ["stable-baselines3", "rejax", "gymnax==0.0.9", "tfp-nightly", "tqdm", "rich"]
+    peers = [
+        "stable-baselines3",
+        "rejax",
+        "gymnax==0.0.9",
+        "tfp-nightly",
+        "tqdm",
+        "rich",
+        "envpool",
+    ]
     subprocess.run([*install, *peers, f"jax=={version('jax')}"], check=True)
     subprocess.run([*install, "--no-deps", "sbx-rl>=0.28"], check=True)  # it would hold JAX back
     return python
@@ -48,13 +56,13 @@ def process(command: list[Any], folder: str, timeout: float | None = None) -> di
     return json.loads(done.stdout.splitlines()[-1]) | {"process_seconds": seconds}
 
 
-def ours(line: str, scored: bool = False) -> dict[str, Any]:
+def ours(line: str, scoring: str | None = None) -> dict[str, Any]:
+    """Train, and then if there are flags for `scoring`, evaluate with them."""
     canter = [sys.executable, "-m", "canter"]
     with tempfile.TemporaryDirectory() as folder:
         result = process([*canter, "train", *line.split(), "--out", "run", "--json"], folder)
-        if scored:  # afterwards, on Gymnasium's own environment
-            scoring = [*canter, "eval", "run", "--backend", "gymnasium", "--json"]
-            result["score"] = process(scoring, folder)["mean"]
+        if scoring:
+            result["eval"] = process([*canter, "eval", "run", *scoring.split(), "--json"], folder)
     return result
 
 
@@ -78,7 +86,7 @@ def whole_process(line: str, task: str) -> Callable[[Path, int], None]:
     def compare(python: Path, pairs: int) -> None:
         library, ratios = "sbx", []
         for seed in range(100, 100 + pairs):
-            mine = ours(f"{line} --seed {seed}", scored=True)
+            mine = ours(f"{line} --seed {seed}", "--backend gymnasium")
             seconds = theirs(python, f"zoo {library} {task}")["process_seconds"]
             if not ratios:  # the first pair finds the faster peer
                 try:
@@ -89,7 +97,7 @@ def whole_process(line: str, task: str) -> Callable[[Path, int], None]:
             ratios.append(seconds / mine["process_seconds"])
             print(
                 f"  canter {mine['process_seconds']:.1f} s ({mine['compile_seconds']:.1f} s "
-                f"compiling), scoring {mine['score']:.0f}; {library} {seconds:.1f} s",
+                f"compiling), scoring {mine['eval']['mean']:.0f}; {library} {seconds:.1f} s",
                 flush=True,
             )
         summarise(ratios)
@@ -103,8 +111,8 @@ def summarise(ratios: list[float]) -> None:
 
 def gpu(_: Path, pairs: int) -> None:
     for _run in range(pairs):
-        result = ours(GPU_PPO, scored=True)
-        print(f"  {result['steps_per_second']:,.0f} steps/s, scoring {result['score']:.0f}")
+        result = ours(GPU_PPO, "--backend gymnasium")
+        print(f"  {result['steps_per_second']:,.0f} steps/s, scoring {result['eval']['mean']:.0f}")
 
 
 ROWS = {

@@ -11,13 +11,17 @@ from canter.envs.builtin import register as _register_environments
 from canter.version import __version__ as __version__
 
 _HOMES = {  # __init__.pyi lists the same names, for type checkers
-    "addons.normalize": "NormalizeObs NormalizeReward",
+    "addons.augment": "ColorJitter Cutout Grayscale Invert RandomShift",
+    "addons.images": "ImageAddon",
+    "addons.netrand": "NetRand",
+    "addons.normalize": "ClipReward NormalizeObs NormalizeReward",
+    "addons.spectrum": "Spectrum",
     "agents.dqn": "DQN",
     "agents.neural": "NeuralAgent",
     "agents.ppo": "PPO",
     "agents.replaying": "ReplayAgent",
     "agents.sac": "SAC",
-    "analysis.evaluation": "Score",
+    "analysis.scores": "Score",
     "api": "evaluate iterate load make_envs resume train",
     "catalogue": "register",
     "core.actions": "Action",
@@ -29,6 +33,7 @@ _HOMES = {  # __init__.pyi lists the same names, for type checkers
     "core.spec": "Spec",
     "core.types": "Schedule Trajectory",
     "run": "Interrupted Report Run Runs",
+    "studies": "Study study",
     "trainer": "Trainer",
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}

@@ -6,17 +6,18 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from canter.analysis.evaluation import Evaluator, Score
+from canter.analysis.evaluation import scoring
+from canter.analysis.scores import Score
 from canter.config import Plan
 from canter.core.env import Env, HostEnv
 from canter.core.errors import SettingError
 from canter.core.parsing import coerce
 from canter.core.policy import Policy
-from canter.core.seeds import derive_seed
 from canter.core.settings import Count, Natural
-from canter.envs.sources import EnvOptions, open_env, opened
+from canter.envs.sources import EnvOptions, open_env
 from canter.jobs import Job
 from canter.run import Report, load_policy
+from canter.studies import is_study, resume_study
 
 Place = str | PathLike[str]
 
@@ -57,10 +58,12 @@ def iterate(
 
 
 def resume(run: Place, *, trust: bool = False, progress: bool = True, **changes: Any) -> Any:
-    """Continue a run to its step budget, or with `steps=` to a new one.
+    """Continue a study, or a run to its step budget, or with `steps=` to a new one.
 
     Code that the run cannot import by name is passed again: `env=`, `network=`, `method=`, ...
     """
+    if is_study(Path(run)):
+        return resume_study(Path(run), changes, trust, progress)
     job = Job(progress)
     for _ in job.resumed(Path(run), changes, trust):
         pass
@@ -82,17 +85,22 @@ def evaluate(
     episodes: int = 100,
     seed: int = 0,
     *,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
+    device: str = "auto",
     **options: Any,
 ) -> Score:
-    """Score a policy on whole episodes that training has not seen. `options` are as in `train`."""
+    """Score a policy on whole episodes that training has not seen. `options` are as in `train`.
+
+    Actions are as the task's published protocol has them: sampled on CoinRun and Procgen, and
+    otherwise greedy. On those two, the score is of unseen levels, with `train` beside it.
+    """
     if not isinstance(policy, Policy | str | PathLike):
         raise SettingError(f"evaluate needs a canter policy or a run, not {type(policy).__name__}.")
     policy = policy if isinstance(policy, Policy) else load(policy)
     episodes, seed = coerce("episodes", episodes, Count), coerce("seed", seed, Natural)
     making = EnvOptions(**{"frame_stack": policy.spec.stack, **options})
-    with opened(env, making, min(episodes, 8), derive_seed(seed, "evaluation")) as ready:
-        return Evaluator(ready, episodes, seed, deterministic)(policy)
+    with scoring(env, making, episodes, seed, deterministic, device) as score:
+        return score(policy)
 
 
 def make_envs(env: Any, num_envs: int = 1, **options: Any) -> HostEnv:

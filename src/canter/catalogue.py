@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from canter.addons.normalize import NormalizeObs, NormalizeReward
+from canter.addons.augment import ColorJitter, Cutout, Grayscale, Invert, RandomShift
+from canter.addons.netrand import NetRand
+from canter.addons.normalize import ClipReward, NormalizeObs, NormalizeReward
+from canter.addons.spectrum import Spectrum
 from canter.agents.dqn import DQN
 from canter.agents.ppo import PPO
 from canter.agents.sac import SAC
@@ -15,6 +18,14 @@ METHODS: dict[str, type[Agent]] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
 ADDONS: dict[str, type[Addon]] = {
     "normalize_obs": NormalizeObs,
     "normalize_reward": NormalizeReward,
+    "clip_reward": ClipReward,
+    "netrand": NetRand,
+    "cutout": Cutout,
+    "random_shift": RandomShift,
+    "color_jitter": ColorJitter,
+    "invert": Invert,
+    "grayscale": Grayscale,
+    "spectrum": Spectrum,
 }
 KINDS: dict[type, tuple[str, dict[str, Any]]] = {
     Agent: ("method", METHODS),

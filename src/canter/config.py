@@ -14,9 +14,10 @@ from canter.core.code import CODE, reference, require_trust
 from canter.core.errors import SettingError, unknown
 from canter.core.parsing import coerce, parse_call, plain_name
 from canter.core.settings import FIXED, Count, Natural, Settings
+from canter.envs.protocols import Protocol, protocol_of
 from canter.envs.sources import EnvOptions
 from canter.io.config_file import read_config
-from canter.presets import presets
+from canter.presets import preset_for
 
 
 class Options(EnvOptions):
@@ -29,8 +30,8 @@ class Options(EnvOptions):
     log_every: Count | None = None  # by default, a hundredth of the run
     checkpoint_every: Count | None = None  # by default, a tenth of the run
     keep_checkpoints: Count = 3
-    eval_every: Count | None = None
-    eval_episodes: Count = 20
+    eval_every: Natural | None = None  # by default never, or ten times on a game with levels
+    eval_episodes: Count | None = None  # by default 20, or 200 on a game with levels
     eval_envs: Count | None = None  # further simulators that evaluation may create
     init_from: Annotated[str | None, FIXED] = None
     init_parts: Annotated[tuple[str, ...], FIXED] = ()
@@ -58,10 +59,13 @@ class Plan:
             raise SettingError(f"No method was given. Choose from: {', '.join(METHODS)}.")
         kind = look_up(method, Agent)
         choices = [layer.pop("preset") for layer in layers if "preset" in layer]
-        by_name = isinstance(method, str) and isinstance(env, str)
-        if coerce("preset", [True, *choices][-1], bool) and by_name:
-            layers.insert(0, flatten(presets(name_of(kind)).get(env.removeprefix("canter/"), {})))
-        addons = _addons(item for layer in layers for item in _listed(layer.pop("addons", None)))
+        choice = coerce("preset", [True, *choices][-1], bool | str)
+        if choice and isinstance(method, str) and isinstance(env, str):
+            variant = plain_name(choice) if isinstance(choice, str) else None
+            layers.insert(0, flatten(preset_for(name_of(kind), env, variant, layers[0] | top)))
+        elif isinstance(choice, str):
+            raise SettingError(f"preset={choice} needs the method and the environment by name.")
+        addons = _addons(item for layer in layers for item in listed(layer.pop("addons", None)))
         settings = {name: value for layer in layers for name, value in layer.items()}
         out = coerce("out", settings.pop("out", None), str | None)
         of_agent, of_addons, of_run = _route(with_env_kwargs(settings), kind, addons.keys())
@@ -73,6 +77,21 @@ class Plan:
     def env_name(self) -> str:
         env = self.env
         return env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+
+    @property
+    def protocol(self) -> Protocol:
+        return protocol_of(self.env, self.options.env_kwargs, self.options.time_limit)
+
+    def with_evaluation(self) -> Self:
+        """With the task's own defaults for evaluation filled in."""
+        options, levels = self.options, self.protocol.has_levels
+        if options.env_kwargs.get("split") == "test" and levels:
+            raise SettingError("Test levels must stay unseen in training. Leave out split.")
+        every = (
+            -(-options.steps // 10) if levels and options.eval_every is None else options.eval_every
+        )
+        episodes = options.eval_episodes or (200 if levels else 20)
+        return replace(self, options=options.replace(eval_every=every, eval_episodes=episodes))
 
     def of_seed(self, seed: int, **resolved: Any) -> Self:
         """One seed's plan, as that of an ordinary run."""
@@ -89,6 +108,7 @@ class Plan:
             "agent": self.agent.to_json(),
             "addons": [[class_to_json(type(addon)), addon.to_json()] for addon in self.addons],
             "options": self.options.to_json(),
+            "protocol": self.protocol.facts,
             "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
         }
 
@@ -102,7 +122,7 @@ class Plan:
             if method
             else class_from_json(data["method"], Agent, "method", trust)
         )
-        stored = _stored_addons(data["addons"], _listed(given.pop("addons", None)), trust)
+        stored = _stored_addons(data["addons"], listed(given.pop("addons", None)), trust)
         options = data.get("options", {})
         given = with_env_kwargs(given, options, trust)
         of_agent, of_addons, of_run = _route(given, kind, stored.keys())
@@ -158,7 +178,7 @@ def flatten(settings: Mapping[Any, Any]) -> dict[str, Any]:
     return flat
 
 
-def _listed(addons: Any) -> list[Any]:
+def listed(addons: Any) -> list[Any]:
     if isinstance(addons, str) and "(" not in addons:
         return list(coerce("addons", addons, tuple[str, ...]))
     return [] if addons is None else list(addons) if isinstance(addons, list | tuple) else [addons]

@@ -11,6 +11,7 @@ from canter.config import Plan
 from canter.core.env import Env
 from canter.core.errors import SettingError
 from canter.core.interrupts import Interrupts
+from canter.core.observations import Observations
 from canter.core.parsing import coerce
 from canter.core.seeds import derive_seed
 from canter.envs.sources import opened
@@ -22,19 +23,25 @@ Reports = Generator[Callable[[], Report], None, None]
 
 
 class Job:
-    """Seeds train together on a JAX environment, and one after another on the host."""
+    """Seeds train together on a JAX environment without images, and otherwise in turn.
+
+    One seed on images fills a device by itself, and several would multiply its memory.
+    """
 
     def __init__(self, progress: bool) -> None:
         self._progress, self._interrupts = coerce("progress", progress, bool), Interrupts()
-        self._locks, self._runs = ExitStack(), list[Run]()
+        self._locks, self.runs = ExitStack(), list[Run]()
+        self._sittings: list[Run] = []  # one run of each set that trained together
         self._root: Folder | None = None
         self._folders: dict[int, Folder] = {}
 
     @property
     def result(self) -> Run | Runs:
         assert self._root is not None
-        single = self._runs[0].path == self._root.path
-        return self._runs[0] if single else Runs(self._root.path, self._runs)
+        single = self.runs[0].path == self._root.path
+        seconds = sum(run.seconds for run in self._sittings)
+        compiling = sum(run.compile_seconds for run in self._sittings)
+        return self.runs[0] if single else Runs(self._root.path, self.runs, seconds, compiling)
 
     def new(self, plan: Plan) -> Reports:
         if plan.env is None:
@@ -79,6 +86,20 @@ class Job:
 
         return self._watched(groups())
 
+    def continued(self, plan: Plan) -> Reports:
+        """One seed's plan, from wherever its folder has got to. The folder must be this plan's."""
+        assert plan.out is not None
+        folder, seed = Folder(plan.out), plan.options.seed
+        if not folder.is_run():
+            return self.new(plan)
+
+        def reports() -> Reports:
+            self._locks.enter_context(folder.locked())
+            self._root = self._folders[seed] = folder
+            yield from self._train(plan, [seed], lambda: None)
+
+        return self._watched(reports())
+
     def _train(self, plan: Plan, seeds: Sequence[int], claim: Callable[[], None]) -> Reports:
         waiting = list(seeds)
         while waiting:
@@ -87,7 +108,7 @@ class Job:
             reached = max(first.checkpoints.steps(), default=0) if first else 0
             env_seed = derive_seed(waiting[0], "env", reached)
             with opened(plan.env, plan.options, plan.agent.usual_envs, env_seed) as env:
-                together = isinstance(env, Env) and self._in_step(waiting)
+                together = isinstance(env, Env) and _is_light(env) and self._in_step(waiting)
                 group, waiting = (waiting, []) if together else (waiting[:1], waiting[1:])
                 folders = partial(self._claimed, group, claim)
                 saved = newest_checkpoints(folders()) if first else []
@@ -98,7 +119,8 @@ class Job:
                 try:
                     yield from loop.reports()
                 finally:
-                    self._runs += loop.runs
+                    self.runs += loop.runs
+                    self._sittings += loop.runs[:1]
 
     def _claimed(self, seeds: Sequence[int], claim: Callable[[], None]) -> list[Folder]:
         if not self._folders:
@@ -120,9 +142,14 @@ class Job:
                     with self._interrupts.watching():
                         report = next(reports, None)
                 except KeyboardInterrupt:
-                    if not self._runs:
+                    if not self.runs:
                         raise
                     raise Interrupted(self.result) from None
                 if report is None:
                     return
                 yield report
+
+
+def _is_light(env: Env) -> bool:
+    fields = Observations(env.observation_space).fields
+    return not env.costly_reset and all(field.kind != "image" for field in fields)

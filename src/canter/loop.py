@@ -7,7 +7,8 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from canter.analysis.evaluation import Evaluator
+from canter.analysis.evaluation import scoring
+from canter.analysis.scores import Score
 from canter.catalogue import name_of
 from canter.config import Plan
 from canter.core.env import Env, HostEnv
@@ -16,7 +17,7 @@ from canter.core.interrupts import Interrupts
 from canter.core.policy import Policy
 from canter.core.seeds import derive_seed
 from canter.core.spec import Spec
-from canter.envs.sources import is_free, opened
+from canter.envs.sources import is_free
 from canter.io.checkpoints import Checkpoint
 from canter.io.folder import Folder
 from canter.keeper import Keeper
@@ -48,7 +49,7 @@ class Loop:
         interrupts: Interrupts,
         progress: bool,
     ) -> None:
-        self.plan, self._env, self._seeds, self._claim = plan, env, seeds, claim
+        self.plan, self._env, self._seeds, self._claim = plan.with_evaluation(), env, seeds, claim
         self._env_seed, self._saved, self._interrupts = env_seed, saved, interrupts
         label = f"{name_of(type(plan.agent))} on {plan.env_name}"
         self._progress = Progress(label, plan.options.steps, progress)
@@ -68,8 +69,9 @@ class Loop:
 
     def _make_runner(self) -> Runner:
         plan, env, options = self.plan, self._env, self.plan.options
-        stack = options.frame_stack if isinstance(env, Env) else env.stack
-        spec = Spec(env.observation_space, env.action_space, stack, plan.agent.action_range)
+        stack = options.frame_stack or 1 if isinstance(env, Env) else env.stack
+        spaces = env.observation_space, env.action_space
+        spec = plan.agent.spec(*spaces, stack=stack, overlay=plan.protocol.overlay)
         lanes = env.num_envs if isinstance(env, HostEnv) else options.num_envs
         engine = Engine.of(
             plan.agent, plan.addons, spec, lanes or plan.agent.usual_envs, options.steps
@@ -82,9 +84,9 @@ class Loop:
         seed, reset = self._seeds[0], self._env_seed
         return HostRunner(engine, env, seed, reset, options.device, self._interrupts)
 
-    def _make_evaluator(self, stack: ExitStack) -> Evaluator | None:
+    def _make_evaluator(self, stack: ExitStack) -> Callable[[Policy], Score] | None:
         options, env = self.plan.options, self._env
-        if options.eval_every is None:
+        if not options.eval_every:
             return None
         seed = derive_seed(options.seed, "periodic evaluation")
         if isinstance(env, HostEnv):
@@ -98,9 +100,13 @@ class Loop:
                     "eval_every needs simulators apart from the training ones, and canter makes "
                     "none unasked. Allow one more with eval_envs=1."
                 )
-            apart = options.replace(num_envs=options.eval_envs)
-            env = stack.enter_context(opened(self.plan.env, apart, 4, seed))
-        return Evaluator(env, options.eval_episodes, seed, deterministic=True)
+        kwargs = {name: x for name, x in options.env_kwargs.items() if name != "split"}
+        kwargs = kwargs if self.plan.protocol.has_levels else options.env_kwargs
+        lanes = options.eval_envs or (None if self.plan.protocol.has_levels else 4)
+        apart = options.replace(num_envs=lanes, env_groups=1, env_kwargs=kwargs)
+        assert options.eval_episodes is not None
+        episodes, device = options.eval_episodes, options.device
+        return stack.enter_context(scoring(self.plan.env, apart, episodes, seed, device=device))
 
     def _start(self) -> None:
         runner, began, saved = self._runner, time.perf_counter(), self._saved
@@ -167,7 +173,12 @@ class Loop:
             rows = [timing | rate | metrics for metrics in runner.metrics()]
             self._require_finite(math.isfinite(value) for row in rows for value in row.values())
             for row, score in zip(rows, scores, strict=False):
-                row |= {"eval_return": score.mean, "eval_episodes": score.episodes}
+                row |= score.metrics()
+                if score.train and score.successes is not None:
+                    self._progress.say(
+                        f"At {runner.steps:,} steps, success is {score.train.success_rate:.1%} on "
+                        f"training levels and {score.success_rate:.1%} on unseen ones"
+                    )
             for keeper, row in zip(self._keepers, rows, strict=True):
                 keeper.log(row)
             self._logged = runner.steps

@@ -56,6 +56,8 @@ class Runs:
 
     path: Path
     runs: Sequence[Run]
+    seconds: float  # of this call, for all of them
+    compile_seconds: float
 
     def __getitem__(self, index: int) -> Run:
         return self.runs[index]
@@ -71,9 +73,9 @@ class Runs:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped training. `run` has been saved."""
+    """Ctrl-C stopped training. `run` has been saved: a `Run`, `Runs` or `Study`."""
 
-    def __init__(self, run: Run | Runs) -> None:
+    def __init__(self, run: Any) -> None:
         super().__init__(f"Saved. To go on: canter resume {run.path}")
         self.run = run
 

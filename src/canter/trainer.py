@@ -11,6 +11,7 @@ from gymnasium import Space
 
 from canter.config import Plan
 from canter.core.curves import Curve
+from canter.core.env import HostStep
 from canter.core.errors import SettingError, StorageError, diverged
 from canter.core.interrupts import Interrupts
 from canter.core.observations import BadValue, Observation
@@ -50,7 +51,7 @@ class Trainer:
             relative = isinstance(value, Curve) and any(0 < point <= 1 for point in value.points)
             if relative and "steps" not in settings:
                 raise SettingError(f"{name}={value} needs the run's length. Pass steps=.")
-        self._prepare(plan, Spec(observation_space, action_space, 1, plan.agent.action_range))
+        self._prepare(plan, plan.agent.spec(observation_space, action_space))
         self._stepper.start(starting_weights(plan, self._spec))
 
     @property
@@ -89,7 +90,7 @@ class Trainer:
             flags = checked_flags(terminated, self._lanes), checked_flags(truncated, self._lanes)
         except BadValue as error:
             raise blame(error, self._time + 1) from None
-        self._stepper.record(rewards, successor, *flags)
+        self._stepper.record(HostStep(successor, rewards, *flags, {}, self._ended))
         self._successor, self._ended = successor, flags[0] | flags[1]
         self._acted, self._time = False, self._time + 1
 

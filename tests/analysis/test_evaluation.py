@@ -6,6 +6,7 @@ from gymnasium.spaces import Box, Discrete
 
 import canter
 from canter.analysis import evaluation
+from canter.analysis.statistics import mean_of, share_of
 from tests.tasks import Counter
 
 SPACES = Box(0, 1000, (1,)), Discrete(2)
@@ -58,9 +59,9 @@ def test_a_seed_fixes_the_episodes(policy, env):
 
 def test_the_interval_covers_the_mean_95_times_in_100():
     samples = np.random.default_rng(0).normal(size=(2000, 5))
-    covered = [low < 0 < high for low, high in map(evaluation.mean_interval, samples)]
+    covered = [low < 0 < high for _, low, high in map(mean_of, samples)]
     assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
-    assert evaluation.mean_interval(np.ones(1)) == (-np.inf, np.inf)
+    assert mean_of(np.ones(1)).interval == (-np.inf, np.inf)
 
 
 def test_a_score_says_how_the_policy_acted(policy):
@@ -75,3 +76,32 @@ def test_an_endless_episode_or_another_task_is_refused(policy, monkeypatch):
             canter.evaluate(policy, env)
     with pytest.raises(canter.SettingError, match="spaces that it was trained on"):
         canter.evaluate(policy, "CartPole-v1")
+
+
+def test_wilsons_interval():
+    assert share_of(np.arange(100) < 50).interval == pytest.approx((0.4038, 0.5962), abs=1e-4)
+    assert share_of(np.ones(20)) == pytest.approx((1, 0.8389, 1), abs=1e-4)
+
+
+class Race(canter.Env):
+    """Lasts 1 or 30 steps, and only the long episodes succeed."""
+
+    observation_space, action_space = Box(0, 1, (2,)), Discrete(2)
+    costly_reset = True
+
+    def reset(self, key):
+        long = jax.random.bernoulli(key)
+        return (long, 1 + 29 * long), np.zeros(2)
+
+    def step(self, state, action, key):
+        long, left = state[0], state[1] - 1
+        return (long, left), canter.Step(np.zeros(2), 1.0, left == 0, info={"success": long})
+
+
+@pytest.mark.parametrize("backend", ["native", "gymnasium"])
+def test_success_is_read_from_info_and_short_episodes_are_not_favoured(backend):
+    policy = canter.Trainer("ppo", Race.observation_space, Race.action_space).policy
+    score = canter.evaluate(policy, Race(), 300, backend=backend)
+    np.testing.assert_array_equal(score.lengths, 1 + 29 * score.successes)
+    assert score.episodes == 300 and score.success_rate == pytest.approx(0.5, abs=0.08)
+    assert score.train is None and f"success {score.success_rate:.1%}" in str(score)

@@ -120,10 +120,3 @@ def test_keyword_arguments_and_wrappers_reach_the_simulator():
 def test_an_environment_that_cannot_be_made_is_explained(env, options, message):
     with pytest.raises(canter.SettingError, match=message):
         train("ppo", env, **options)
-
-
-@pytest.mark.filterwarnings("ignore:.*WARN")
-def test_envpool_learns_and_repeats():
-    pytest.importorskip("envpool", exc_type=ImportError)
-    runs = [train("ppo", "CartPole-v1", backend="envpool", steps=20_000) for _ in range(2)]
-    assert runs[0].metrics[-1]["return_mean"] == runs[1].metrics[-1]["return_mean"] > 60

@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import canter
 from canter.nets.encoders import Encoder
+from canter.nets.towers import Design
 
 KEY = jax.random.key(0)
 
@@ -29,9 +30,11 @@ def test_unrolling_equals_stepping_and_forgets_earlier_episodes(memory):
 
 def test_choices_are_one_hot_and_images_are_divided_once():
     space = Dict(a=MultiDiscrete([2, 3], start=[5, 5]), b=Box(0, 255, (1, 2), np.uint8))
-    codec = canter.Spec(space, Discrete(2)).obs
-    obs = codec.encode({"a": [6, 5], "b": [[255, 51]]}, None)
-    np.testing.assert_allclose(Encoder(codec.fields, None, KEY)(obs), [[0, 1, 1, 0, 0, 1, 0.2]])
+    spec = canter.Spec(space, Discrete(2))
+    obs = spec.obs.encode({"a": [6, 5], "b": [[255, 51]]}, None)
+    np.testing.assert_allclose(
+        Encoder.of(spec, spec.obs.fields, Design("flat"), None, KEY)(obs), [[0, 1, 1, 0, 0, 1, 0.2]]
+    )
 
 
 @pytest.mark.parametrize("shape", [(4, 84, 84), (84, 84, 4), (4, 84, 84, 3)])
@@ -42,8 +45,9 @@ def test_a_users_network_gets_images_in_their_own_layout(shape):
         seen.append(shape)
         return eqx.nn.Lambda(lambda image: jnp.array([image.max(), image.shape[0]]))
 
-    codec = canter.Spec(Box(0, 255, shape, np.uint8), Discrete(2)).obs
-    features = Encoder(codec.fields, network, KEY)(codec.encode(np.full(shape, 255), None))
+    spec = canter.Spec(Box(0, 255, shape, np.uint8), Discrete(2))
+    encoder = Encoder.of(spec, spec.obs.fields, Design("patch"), network, KEY)
+    features = encoder(spec.obs.encode(np.full(shape, 255), None))
     assert seen == [shape]
     np.testing.assert_allclose(features, [[1, shape[0]]])
 

@@ -61,3 +61,12 @@ class NormalizeReward(Addon):
     ) -> tuple[Moments, Array]:
         sums = running_sum(carry, rollout.reward, rollout.first, agent.gamma)
         return stats.add(sums), sums[-1]
+
+
+class ClipReward(Addon):
+    """Clips the rewards that the method learns from, and so its values. Logged scores stay raw."""
+
+    clip: Positive = 1.0
+
+    def relabel(self, stats: Any, batch: Trajectory) -> Trajectory:
+        return batch._replace(reward=jnp.clip(batch.reward, -self.clip, self.clip))

@@ -10,26 +10,33 @@ from jax import Array
 from canter.core.agent import Agent
 from canter.core.curves import Clock
 from canter.core.errors import SettingError
+from canter.core.parsing import Range
 from canter.core.settings import FIXED, Count, Positive, Scheduled, Share, Weight
 from canter.core.spec import Spec
 from canter.core.types import Metrics
 from canter.nets.encoders import Encoder, NetworkMaker
 from canter.nets.layers import MLP, Activation, Memory, Recurrent
 from canter.nets.network import Network
+from canter.nets.towers import Architecture, Design, Precision
 from canter.ops.gradient import Optimizer
 
 
 class NeuralAgent(Agent):
     hidden: Annotated[tuple[Count, ...], FIXED] = (64, 64)
     activation: Annotated[Activation, FIXED] = "relu"
-    network: Annotated[NetworkMaker | None, FIXED] = None  # your own encoder, before `hidden`
+    encoder: Annotated[Architecture, FIXED] = "patch"  # of each image, before `hidden`
+    network: Annotated[NetworkMaker | None, FIXED] = None  # your own encoder, in place of that
+    dropout: Annotated[float, Range(0, 0.99)] | None = None  # after each convolution
+    batch_norm: Annotated[bool, FIXED] = False
+    precision: Precision = "auto"  # of the encoder: bfloat16 on a GPU, and float32 on a CPU
     memory: Annotated[Memory, FIXED] = None
     memory_size: Annotated[Count, FIXED] = 64
     sequence: Count = 16  # with memory, the steps that gradients flow back through
 
     optimizer: Annotated[Callable[..., Any] | str | optax.GradientTransformation, FIXED] = "adam"
     learning_rate: Scheduled = 3e-4
-    momentum: Share = 0.9  # for optimizer="momentum"
+    momentum: Share = 0.9  # for optimizer="momentum" or "muon"
+    adam_epsilon: Positive = 1e-8
     weight_decay: Weight | None = None
     max_grad_norm: Positive | None = None
     max_grad_value: Positive | None = None
@@ -43,7 +50,8 @@ class NeuralAgent(Agent):
     def descent(self) -> Optimizer:
         clipping = self.max_grad_norm, self.max_grad_value
         rule = self.optimizer.lower() if isinstance(self.optimizer, str) else self.optimizer
-        return Optimizer(rule, self.learning_rate, *clipping, self.weight_decay, self.momentum)
+        rate, decay = self.learning_rate, self.weight_decay
+        return Optimizer(rule, rate, *clipping, decay, self.momentum, self.adam_epsilon)
 
     def gauges(self, clock: Clock) -> Metrics:
         gauges = super().gauges(clock)
@@ -57,6 +65,12 @@ class NeuralAgent(Agent):
             raise SettingError(
                 "A finished optax optimizer has its own rate, so learning_rate would be ignored. "
                 "Pass the function that makes it, as in optimizer=optax.lion."
+            )
+        convolves = spec.images and self.network is None and self.encoder != "flat"
+        if not convolves and (self.dropout or self.batch_norm):
+            raise SettingError(
+                "dropout and batch_norm act in the built-in image encoders, and this run uses "
+                "none. Leave them out."
             )
 
     def build(
@@ -76,9 +90,13 @@ class NeuralAgent(Agent):
         if not fields:
             raise SettingError("critic_keys hides every key from the actor. Leave it at least one.")
         keys = jax.random.split(key, 2 + heads)
-        encoder, cell = Encoder(fields, self.network, keys[0]), None
+        design = Design(self.encoder, self.dropout or 0.0, self.batch_norm, self.precision)
+        encoder, cell = Encoder.of(spec, fields, design, self.network, keys[0]), None
         if self.memory:
             cell = Recurrent(self.memory, encoder.size, self.memory_size, keys[1])
-        features = 2 * self.memory_size if self.memory else encoder.size
-        sizes = [features + extra_inputs, *self.hidden, outputs]
-        return Network(encoder, cell, [MLP(sizes, self.activation, gain, k) for k in keys[2:]])
+        inputs = Network(encoder, cell, []).size + extra_inputs
+        return Network(encoder, cell, [self.head(inputs, outputs, k, gain) for k in keys[2:]])
+
+    def head(self, inputs: int, outputs: int, key: Array, gain: float = 1.0) -> MLP:
+        """The `hidden` layers, and then the outputs."""
+        return MLP([inputs, *self.hidden, outputs], self.activation, gain, key)

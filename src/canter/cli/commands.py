@@ -7,19 +7,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import canter.api as api
+import canter.studies as studies
 from canter.analysis.checking import check_env
-from canter.analysis.evaluation import Evaluator, Score, mean_interval
+from canter.analysis.evaluation import scoring
+from canter.analysis.statistics import mean_of
 from canter.catalogue import ADDONS, METHODS
 from canter.config import Options, flatten, stored_env, with_env_kwargs
 from canter.core.code import CODE
 from canter.core.env import HostEnv
 from canter.core.errors import SettingError, unknown
 from canter.core.parsing import coerce, literal, plain_name
-from canter.core.seeds import derive_seed
 from canter.core.settings import Count, Natural
+from canter.envs import procgen
 from canter.envs.builtin import BUILTINS
 from canter.envs.sources import EnvOptions, opened
 from canter.io.folder import Folder
@@ -45,8 +45,13 @@ def settings_of(args: Namespace, *flags: str) -> dict[str, Any]:
 
 
 def train(args: Namespace) -> Result:
-    flags = "steps num_envs seed seeds out backend device addons config method env"
+    flags = "steps num_envs seed seeds out backend device addons config preset method env"
     return _trained(lambda: api.train(**settings_of(args, *flags.split())))
+
+
+def study(args: Namespace) -> Result:
+    flags = "levels regularisers seeds steps episodes out addons method env"
+    return _trained(lambda: studies.study(**settings_of(args, *flags.split())))
 
 
 def resume(args: Namespace) -> Result:
@@ -55,35 +60,49 @@ def resume(args: Namespace) -> Result:
     )
 
 
-def _trained(work: Callable[[], Run | Runs]) -> Result:
+def _trained(work: Callable[[], Run | Runs | studies.Study]) -> Result:
     try:
         result, stopped = work(), False
     except Interrupted as stop:
         result, stopped = stop.run, True
+    here = Path.cwd()
+    path = result.path.relative_to(here) if result.path.is_relative_to(here) else result.path
+    onward = f"Next: canter {'resume' if stopped else 'eval'} {shlex.quote(str(path))}"
+    if isinstance(result, studies.Study):
+        data = {"out": str(result.path), "interrupted": stopped, **result.results}
+        last = f"Stopped. {onward}" if stopped else f"The plot is {path / result.plot.name}."
+        return data, f"{result}\n{last}".strip(), 130 if stopped else 0
     runs = [result] if isinstance(result, Run) else list(result)
     fields = "seed runner device steps seconds compile_seconds steps_per_second"
     each: list[dict[str, Any]] = [
         {"out": str(run.path), **{name: getattr(run, name) for name in fields.split()}}
         | {"return_mean": [{}, *run.metrics][-1].get("return_mean")}
+        | _last_evaluation(run)
         for run in runs
     ]
     data = each[-1] | {"out": str(result.path), "interrupted": stopped}
     if isinstance(result, Runs):
-        if runs[0].runner == "host":  # these ran one after another
-            data |= {
-                name: sum(one[name] for one in each) for name in ("seconds", "compile_seconds")
-            }
-        data = {name: x for name, x in data.items() if name not in ("seed", "return_mean")}
-        data["runs"] = each
-    here = Path.cwd()
-    path = result.path.relative_to(here) if result.path.is_relative_to(here) else result.path
-    text = (
+        shared = "out interrupted runner device steps steps_per_second"
+        data = {name: data[name] for name in shared.split()} | {"runs": each}
+        data |= {"seconds": result.seconds, "compile_seconds": result.compile_seconds}
+    lines = [
         f"{'Stopped at' if stopped else 'Trained to'} {data['steps']:,} steps on the "
         f"{data['runner']} runner, in {data['seconds']:.1f} s "
-        f"({data['compile_seconds']:.1f} s of it compiling).\n"
-        f"Saved in {path}. Next: canter {'resume' if stopped else 'eval'} {shlex.quote(str(path))}"
-    )
-    return data, text, 130 if stopped else 0
+        f"({data['compile_seconds']:.1f} s of it compiling).",
+        *(
+            f"Seed {one['seed']} succeeds on {one['eval_train_success']:.1%} of training levels "
+            f"and {one['eval_success']:.1%} of unseen ones ({one['eval_episodes']} episodes each)."
+            for one in each
+            if "eval_train_success" in one
+        ),
+        f"Saved in {path}. {onward}",
+    ]
+    return data, "\n".join(lines), 130 if stopped else 0
+
+
+def _last_evaluation(run: Run) -> dict[str, float]:
+    """That of the final policy, if there is one."""
+    return {name: x for name, x in [{}, *run.metrics][-1].items() if name.startswith("eval_")}
 
 
 def evaluate(args: Namespace) -> Result:
@@ -93,14 +112,25 @@ def evaluate(args: Namespace) -> Result:
     results = [_evaluate_one(args, one.path, one.read_settings()) for one in root.members()]
     if root.is_run():
         return results[0]
-    means = np.array([data["mean"] for data, _, _ in results])
-    low, high = interval = mean_interval(means)
     each = [data for data, _, _ in results]
-    data = {"mean": means.mean(), "interval": interval, "actions": each[0]["actions"]}
-    data |= {"episodes": sum(one["episodes"] for one in each), "runs": each}
+    data = _over_seeds(each) | {"actions": each[0]["actions"], "runs": each}
     lines = [f"{Path(one['run']).name}: {text}" for one, text, _ in results]
-    lines.append(f"Over seeds: {means.mean():.6g} (95% interval {low:.6g} to {high:.6g})")
+    low, high = data["interval"]
+    lines.append(f"Over seeds: {data['mean']:.6g} (95% interval {low:.6g} to {high:.6g})")
     return data, "\n".join(lines), 0
+
+
+def _over_seeds(each: list[dict[str, Any]]) -> dict[str, Any]:
+    data: dict[str, Any] = {"episodes": sum(one["episodes"] for one in each)}
+    for name, interval in (("mean", "interval"), ("success_rate", "success_interval")):
+        if all(name in one for one in each):
+            estimate = mean_of([one[name] for one in each])
+            data |= {name: estimate.mean, interval: estimate.interval}
+    if "normalized" in each[0]:
+        data["normalized"] = mean_of([one["normalized"] for one in each]).mean
+    return data | (
+        {"train": _over_seeds([one["train"] for one in each])} if "train" in each[0] else {}
+    )
 
 
 def _evaluate_one(args: Namespace, path: Path, stored: dict[str, Any]) -> Result:
@@ -115,27 +145,16 @@ def _evaluate_one(args: Namespace, path: Path, stored: dict[str, Any]) -> Result
     changes = with_env_kwargs(settings_of(args, "backend"), kept, args.trust)
     options = EnvOptions.from_json(kept, args.trust, changes)
     episodes, seed = coerce("episodes", args.episodes, Count), coerce("seed", args.seed, Natural)
-    with opened(env, options, min(episodes, 8), derive_seed(seed, "evaluation")) as ready:
-        score = Evaluator(ready, episodes, seed, not args.sample)
+    with scoring(env, options, episodes, seed, args.greedy, args.device) as score:
         last = score(policy)
-        data, lines = {"run": str(path), **_score_json(last)}, [f"Mean return {last}"]
+        data, lines = {"run": str(path), **last.to_json()}, [f"Mean return {last}"]
         if args.checkpoints:
             kept_files, data["checkpoints"] = Folder(path).checkpoints, []
             for steps in kept_files.steps():
                 then = score(api.load(kept_files.path(steps), trust=args.trust))
-                data["checkpoints"].append({"steps": steps, **_score_json(then)})
+                data["checkpoints"].append({"steps": steps, **then.to_json()})
                 lines.append(f"At {steps:,} steps: {then}")
     return data, "\n".join(lines), 0
-
-
-def _score_json(score: Score) -> dict[str, Any]:
-    actions = "greedy" if score.deterministic else "sampled"
-    return {
-        "mean": score.mean,
-        "interval": score.interval,
-        "episodes": score.episodes,
-        "actions": actions,
-    }
 
 
 def catalogue(args: Namespace) -> Result:
@@ -162,10 +181,15 @@ def catalogue(args: Namespace) -> Result:
         }
         for name, builtin in BUILTINS.items()
     }
-    data = {"methods": methods, "addons": addons, "envs": envs}
     titles = "Methods:", "Add-ons:", "Built-in environments (any Gymnasium id works too):"
+    data = {"methods": methods, "addons": addons, "envs": envs}
     summaries = ({name: entry["summary"] for name, entry in part.items()} for part in data.values())
-    return data, _table(dict(zip(titles, summaries, strict=True))), 0
+    games = {
+        "Procgen": f"GAMEEasy-v0 or GAMEHard-v0, with GAME one of {', '.join(procgen.RANGES)}",
+        "Atari": "ALE/GAME-v5, as in ALE/Pong-v5",
+    }
+    text = _table(dict(zip(titles, summaries, strict=True)) | {"With their extras:": games})
+    return data | {"procgen": procgen.NAMES}, text, 0
 
 
 def _table(sections: dict[str, dict[str, Any]]) -> str:
@@ -198,4 +222,11 @@ def check(args: Namespace) -> Result:
     return data, "\n".join(lines), 0
 
 
-COMMANDS = {"train": train, "resume": resume, "eval": evaluate, "list": catalogue, "check": check}
+COMMANDS = {
+    "train": train,
+    "study": study,
+    "resume": resume,
+    "eval": evaluate,
+    "list": catalogue,
+    "check": check,
+}

@@ -68,8 +68,26 @@ def build_parser() -> Parser:
     add("--device", metavar="D", help="auto, cpu, gpu or gpu:1")
     add("--with", dest="addons", action="append", metavar="ADDON", help="such as normalize_obs")
     add("--config", metavar="FILE", help="settings in TOML, YAML or JSON")
+    add("--preset", metavar="NAME", help="no, or a variant such as paper; see: canter list METHOD")
 
-    add = command("resume", "Continue a run from its last checkpoint.")
+    add = command("study", "Compare success on training and unseen levels, over seeds.")
+    add("method", metavar="METHOD", help="ppo, dqn, or module:Class")
+    add("env", metavar="ENV", help="a game with levels, such as CoinRun-v0 or CoinrunEasy-v0")
+    add("--levels", action="append", metavar="N,N", help="to train on, as in 100,1000,unbounded")
+    add(
+        "--regularisers",
+        "--regularizers",
+        action="append",
+        metavar="R,R",
+        help="add-ons or settings to compare, as in none,cutout,netrand+dropout=0.1",
+    )
+    add("--seeds", metavar="K", help="default: 3")
+    add("--steps", metavar="N", help="for each run")
+    add("--episodes", metavar="N", help="to score each run on, for each split; default: 1000")
+    add("--out", metavar="DIR", help="default: a new folder under runs/. A study there goes on")
+    add("--with", dest="addons", action="append", metavar="ADDON", help="for every run")
+
+    add = command("resume", "Continue a run from its last checkpoint, or a study.")
     add("--steps", metavar="N", help="a new total, in place of the run's budget")
 
     add = command("eval", "Score a run's policy.")
@@ -77,7 +95,9 @@ def build_parser() -> Parser:
     add("--seed", metavar="S", default=0, help="default: 0")
     add("--backend", metavar="B", help="native, gymnasium or envpool")
     add("--best", action="store_true", help="the best policy, in place of the last")
-    add("--sample", action="store_true", help="sampled actions, in place of greedy ones")
+    add("--sample", dest="greedy", action="store_false", default=None, help="sampled actions")
+    add("--greedy", action="store_true", default=None, help="the default, but on games with levels")
+    add("--device", metavar="D", default="auto", help="auto, cpu, gpu or gpu:1")
     add("--checkpoints", action="store_true", help="also score every checkpoint that was kept")
 
     add = command("list", "Show methods, add-ons and environments.", takes_settings=False)

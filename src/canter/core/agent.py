@@ -1,9 +1,10 @@
 """What a method and an add-on must provide. Both are pure functions over arrays."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Protocol
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 import equinox as eqx
+from gymnasium import Space
 from jax import Array
 
 from canter.core.actions import Action
@@ -19,6 +20,9 @@ class Distribution(Protocol):
     def mode(self) -> Action: ...
 
     def sample(self, key: Array) -> Action: ...
+
+    def averaged(self) -> "Distribution":
+        """The mean over the first axis. Only add-ons with several `views` need it."""
 
 
 class Model(eqx.Module):
@@ -49,6 +53,12 @@ class Agent(Settings):
 
     gamma: Share = 0.99
     action_range: Annotated[tuple[float, float] | None, FIXED] = None  # for unbounded actions
+    image_layout: Annotated[Literal[None, "hwc", "chw"], FIXED] = None  # if a shape does not tell
+
+    def spec(self, observation_space: Space, action_space: Space, **facts: Any) -> Spec:
+        """A task as these settings read it."""
+        reading: Any = {"action_range": self.action_range, "image_layout": self.image_layout}
+        return Spec(observation_space, action_space, **reading, **facts)
 
     def check(self, spec: Spec) -> None:
         """Raise SettingError if these settings cannot train on this task."""
@@ -93,6 +103,15 @@ class Addon(Settings):
     def init(self, spec: Spec, lanes: int) -> tuple[Any, Any]:
         """The first statistics and carry."""
         return (), ()
+
+    @property
+    def views(self) -> int:
+        """How many views of an observation a trained policy averages its actions over."""
+        return 0
+
+    def wrap(self, model: Model, spec: Spec) -> Model:
+        """Change the method's new networks."""
+        return model
 
     def see(self, stats: Any, obs: Observation) -> Observation:
         """Change what the method sees, in acting and in learning."""

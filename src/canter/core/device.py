@@ -1,6 +1,8 @@
 """Where programs run, and how they are compiled."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
@@ -8,14 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.extend.core import jaxpr_as_fun
 
 from canter.core.code import cache_folder
+from canter.core.convolutions import channels_last
 from canter.core.errors import SettingError
 
 CACHE_BYTES = 2**31
 # Handing the small operations of most RL networks to other threads costs more than it saves.
 # Large matrix products still use every core.
 CPU_OPTIONS = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_prefer_vector_width": 512}
+
+# XLA allocates its working memory anew at each call. By default glibc hands that back to the
+# system each time, and faulting it in again halves the speed of work on images. These are
+# M_MMAP_THRESHOLD (older versions refuse the larger size), M_TRIM_THRESHOLD and M_TOP_PAD.
+ALLOCATOR = [(-3, 2**25), (-3, 2**30), (-1, 2**30), (-2, 2**26)]
 
 
 @cache
@@ -26,6 +35,9 @@ def configure() -> None:
         _default("jax_compilation_cache_max_size", CACHE_BYTES)
         _default("jax_persistent_cache_min_compile_time_secs", 0.05)
     _default("jax_cpu_enable_async_dispatch", False)  # a third of the cost of a small call
+    if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
+        for option, size in ALLOCATOR:
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def _default(option: str, value: object) -> None:
@@ -43,15 +55,21 @@ def choose_device(name: str, helps: Callable[[], bool]) -> Any:
     configure()
     if name == "auto":
         return jax.devices(None if jax.default_backend() != "cpu" and helps() else "cpu")[0]
-    platform, _, index = name.lower().partition(":")
+    kind, _, index = name.lower().partition(":")
     try:
-        return jax.devices(platform)[int(index or 0)]
+        return jax.devices(kind)[int(index or 0)]
     except (RuntimeError, IndexError, ValueError):
         found = sorted({f"{d.platform}:{d.id}" for d in [*jax.devices(), *jax.devices("cpu")]})
         raise SettingError(
             f"There is no device {name!r}. Choose from: auto, {', '.join(found)}. "
             "A GPU needs JAX's GPU build, such as pip install 'jax[cuda13]'."
         ) from None
+
+
+def tracing_for_cpu() -> bool:
+    """Whether the program that is being traced will run on a CPU."""
+    device = jax.config.values["jax_default_device"] or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu"
 
 
 def free_bytes(device: Any) -> int:
@@ -76,7 +94,15 @@ class Program:
     def __init__(self, function: Callable[..., Any], device: Any, *args: Any, donate: Any = ()):
         self._device = device
         with jax.default_device(device):
-            self._traced = jax.jit(function, donate_argnums=donate).trace(*args)
+            self._traced = traced = jax.jit(function, donate_argnums=donate).trace(*args)
+            fast = channels_last(traced.jaxpr) if device.platform == "cpu" else traced.jaxpr
+            if fast is not traced.jaxpr:
+                results = jax.tree.structure(traced.out_info)
+
+                def rearranged(*args: Any) -> Any:
+                    return jax.tree.unflatten(results, jaxpr_as_fun(fast)(*jax.tree.leaves(args)))
+
+                self._traced = jax.jit(rearranged, donate_argnums=donate).trace(*args)
         self.shapes = jax.tree.map(
             lambda info: jax.ShapeDtypeStruct(info.shape, info.dtype), self._traced.out_info
         )

@@ -16,6 +16,7 @@ class Step(NamedTuple):
     reward: Any
     terminated: Any = False
     truncated: Any = False
+    info: Any = None  # a dict of arrays; `success` at an episode's end is scored
 
 
 class Env(ABC):
@@ -23,6 +24,7 @@ class Env(ABC):
 
     observation_space: Space
     action_space: Space
+    costly_reset = False  # if so, a reset is computed only when it is needed
 
     @abstractmethod
     def reset(self, key: Any) -> tuple[Any, Any]:
@@ -31,6 +33,10 @@ class Env(ABC):
     @abstractmethod
     def step(self, state: Any, action: Any, key: Any) -> tuple[Any, Step]:
         """The next state, and what the agent gets to know of it."""
+
+    def render(self, state: Any) -> np.ndarray | None:
+        """A picture of one state for people, as RGB bytes, if there is one. It is not traced."""
+        return None
 
 
 class HostStep(NamedTuple):
@@ -43,6 +49,8 @@ class HostStep(NamedTuple):
     obs: Observation  # what to act on next
     first: np.ndarray  # where `obs` starts an episode
     valid: np.ndarray | None = None  # where a real step was taken, if not everywhere
+    success: np.ndarray | None = None  # of the episodes that ended, if simulators report it
+    life_lost: np.ndarray | None = None  # where the learner is to see an end, but the game goes on
 
 
 class HostEnv(ABC):
@@ -61,6 +69,18 @@ class HostEnv(ABC):
     @abstractmethod
     def step(self, actions: Any) -> HostStep:
         """Step with a batch of env-ready actions."""
+
+    @property
+    def groups(self) -> int:
+        """How many equal parts of the batch can step apart."""
+        return 1
+
+    def send(self, actions: Any, group: int = 0) -> None:
+        """Begin a step of one group. Simulators outside this thread work until `receive`."""
+        self._sent = actions
+
+    def receive(self, group: int = 0) -> HostStep:
+        return self.step(self._sent)
 
     @abstractmethod
     def call(self, index: int, name: str, /, *args: Any, **kwargs: Any) -> Any:

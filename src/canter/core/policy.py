@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
 from jax import Array
@@ -15,6 +16,7 @@ from canter.core.agent import Addon, Agent, Model
 from canter.core.device import configure
 from canter.core.errors import EnvError, SettingError
 from canter.core.keys import method_key
+from canter.core.noise import VIEW
 from canter.core.observations import MASK, BadValue, Observation, with_mask
 from canter.core.seeds import draw_words, seed_words
 from canter.core.spaces import unbatch
@@ -35,19 +37,37 @@ class PurePolicy(eqx.Module):
 
     def act(self, obs: Observation, memory: Array, key: Array | None) -> tuple[Action, Array]:
         """The greedy action, or with a key a sampled one, and the next memory."""
-        distribution, memory = self.model(self.see(obs), memory)
+        distribution, memory = self.model(*self._viewed(obs, memory))
+        if self._views:
+            distribution, memory = distribution.averaged(), memory.mean(0)
         return distribution.mode() if key is None else distribution.sample(key), memory
 
     def value(self, obs: Observation, memory: Array) -> Array:
-        value = self.model.value(self.see(obs), memory)
+        value = self.model.value(*self._viewed(obs, memory))
+        value = value.mean(0) if self._views else value
         for addon in reversed(self.addons):
             value = addon.raw_value(self.stats[type(addon).__name__], value)
         return value
 
+    @property
+    def _views(self) -> int:
+        return max((addon.views for addon in self.addons), default=0)
+
+    def _viewed(self, obs: Observation, memory: Array) -> tuple[Observation, Array]:
+        """What the model is given: with several views, each along a new first axis."""
+        obs, views = self.see(obs), self._views
+        if not views:
+            return obs, memory
+        obs, memory = jax.tree.map(lambda x: jnp.broadcast_to(x, (views, *x.shape)), (obs, memory))
+        return obs | {VIEW: jnp.indices(memory.shape[:-1])[0]}, memory
+
 
 def new_policy(agent: Agent, addons: tuple[Addon, ...], spec: Spec, key: Array) -> PurePolicy:
     stats = {type(addon).__name__: addon.init(spec, 1)[0] for addon in addons}
-    return PurePolicy(agent.model(spec, key), stats, addons)
+    model = agent.model(spec, key)
+    for addon in addons:
+        model = addon.wrap(model, spec)
+    return PurePolicy(model, stats, addons)
 
 
 def policy_shapes(agent: Agent, addons: tuple[Addon, ...], spec: Spec) -> PurePolicy:
@@ -167,9 +187,11 @@ class _Static:
 @partial(jax.jit, static_argnums=0)
 def _act(static: _Static, leaves: Any, obs: Observation, memory: Array, words: Any) -> Any:
     key = None if words is None else method_key(words)
-    return static.structure.unflatten(leaves).act(obs, memory, key)
+    with jax.default_device("cpu"):
+        return static.structure.unflatten(leaves).act(obs, memory, key)
 
 
 @partial(jax.jit, static_argnums=0)
 def _value(static: _Static, leaves: Any, obs: Observation, memory: Array) -> Array:
-    return static.structure.unflatten(leaves).value(obs, memory)
+    with jax.default_device("cpu"):
+        return static.structure.unflatten(leaves).value(obs, memory)

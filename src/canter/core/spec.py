@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,12 +11,17 @@ from gymnasium import Space
 
 from canter.core.actions import Actions
 from canter.core.errors import SettingError
+from canter.core.images import Image
 from canter.core.observations import Observation, Observations
 from canter.core.spaces import space_from_json, space_to_json
 
 
 class Spec:
-    """A task's two spaces. `stack` is how many frames canter stacked into each observation."""
+    """A task's two spaces. `stack` is how many frames canter stacked into each observation.
+
+    `image_layout` is the order of every image's axes, or of each by name; by default their shapes
+    tell. `overlay` is the rows and columns at an image's top left that show gauges, not the scene.
+    """
 
     def __init__(
         self,
@@ -23,10 +29,22 @@ class Spec:
         action_space: Space,
         stack: int = 1,
         action_range: tuple[float, float] | None = None,
+        image_layout: str | Mapping[str, str | None] | None = None,
+        overlay: Sequence[int] = (0, 0),
     ) -> None:
         self.obs = Observations(observation_space)
         self.actions = Actions(action_space, action_range)
         self.stack, self.action_range = stack, action_range
+        self.overlay = (overlay[0], overlay[1])
+        self.images = {
+            field.name: Image.of(
+                field,
+                stack > 1,
+                image_layout[field.name] if isinstance(image_layout, Mapping) else image_layout,
+            )
+            for field in self.obs.fields
+            if field.kind == "image"
+        }
         sizes = self.actions.sizes
         flags = sum(math.prod(f.shape) for f in self.obs.fields if f.kind == "mask") // stack
         if self.obs.masks and flags != sum(sizes):
@@ -79,12 +97,15 @@ class Spec:
             "action_space": space_to_json(self.actions.space),
             "stack": self.stack,
             "action_range": self.action_range and list(self.action_range),
+            "image_layouts": {name: image.layout for name, image in self.images.items()},
+            "overlay": list(self.overlay),
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         spaces = [space_from_json(data[name]) for name in ("observation_space", "action_space")]
-        return cls(spaces[0], spaces[1], data["stack"], data["action_range"])
+        images = data.get("image_layouts"), data.get("overlay", (0, 0))
+        return cls(spaces[0], spaces[1], data["stack"], data["action_range"], *images)
 
     def require_fit(self, observation_space: Space, action_space: Space) -> None:
         """Refuse an environment on which a policy for this task would mean something else."""

@@ -1,5 +1,6 @@
 """JAX environments behind Gymnasium's interfaces, for other libraries and for the host runner."""
 
+from operator import itemgetter
 from typing import Any
 
 import gymnasium
@@ -8,23 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Discrete
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_space, create_empty_array
 from jax import Array
 
-from canter.core.device import configure
+from canter.core.device import Program, configure
 from canter.core.env import Env, Step
 from canter.core.errors import SettingError
-from canter.core.keys import env_key
+from canter.core.keys import env_key, env_keys
 from canter.core.seeds import draw_words
 from canter.core.spaces import assemble, pick, simple_spaces
-from canter.envs.batched import select
+from canter.envs.batched import reset_where, select
 from canter.envs.builtin import BUILTINS
-from canter.envs.wrappers import TimeLimit
+from canter.envs.wrappers import TimeLimit, Wrapper
 
 
 class Single(gymnasium.Env):
-    def __init__(self, env: Env) -> None:
+    def __init__(self, env: Env, render_mode: str | None = None) -> None:
         configure()
+        self._env, self.render_mode = env, render_mode
+        self.metadata = _metadata(env, render_mode)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self._reset = jax.jit(lambda words: env.reset(env_key(words)))
         self._step = jax.jit(lambda state, action, words: env.step(state, action, env_key(words)))
@@ -37,35 +40,48 @@ class Single(gymnasium.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         action = _conform(self.action_space, action)
         self._state, outcome = self._step(self._state, action, draw_words(self.np_random))
-        obs, *rest = Step(*outcome)
+        obs, *rest, info = Step(*outcome)
         reward, terminated, truncated = (np.asarray(value).item() for value in rest)
+        info = {name: np.array(value)[()] for name, value in (info or {}).items()}
         obs = _conform(self.observation_space, obs)
-        return obs, float(reward), bool(terminated), bool(truncated), {}
+        return obs, float(reward), bool(terminated), bool(truncated), info
+
+    def render(self) -> Any:
+        return self._env.render(self._state) if self.render_mode else None
 
 
 class Vector(VectorEnv):
     """Every lane steps in one compiled call. Autoreset is next-step, as is Gymnasium's default."""
 
-    def __init__(self, env: Env, num_envs: int) -> None:
+    def __init__(self, env: Env, num_envs: int, render_mode: str | None = None) -> None:
         configure()
-        self.num_envs, self.metadata = num_envs, {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        self._env, self.num_envs, self.render_mode = env, num_envs, render_mode
+        self.metadata = _metadata(env, render_mode) | {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.single_observation_space = env.observation_space
         self.single_action_space = env.action_space
         self.observation_space = batch_space(env.observation_space, num_envs)
         self.action_space = batch_space(env.action_space, num_envs)
 
         def reset(words: Array) -> tuple[Any, Any]:
-            return jax.vmap(env.reset)(jax.random.split(env_key(words), num_envs))
+            return jax.vmap(env.reset)(env_keys(words, 0, (num_envs,)))
 
         def step(states: Any, ended: Array, actions: Any, words: Array) -> tuple[Any, Step]:
-            keys = jax.random.split(env_key(words), (2, num_envs))
+            keys = env_keys(words, 0, (2, num_envs))
             states, outcome = jax.vmap(env.step)(states, actions, keys[0])
-            fresh, obs = jax.vmap(env.reset)(keys[1])
-            outcome = Step(*outcome)
-            idle = Step(obs, *map(jnp.zeros_like, outcome[1:]))
-            return select(ended, (fresh, idle), (states, outcome))
+            obs, *rest, info = Step(*outcome)
+            states, obs = reset_where(
+                env, ended, lambda lanes: jax.vmap(env.reset)(keys[1, lanes]), (states, obs)
+            )
+            reward, *flags = select(ended, jax.tree.map(jnp.zeros_like, rest), rest)
+            return states, Step(obs, reward, flags[0], flags[1], info)
 
-        self._reset, self._step = jax.jit(reset), jax.jit(step)
+        device, words = jax.devices()[0], np.zeros(2, np.uint32)
+        first = Program(reset, device, words)
+        compiled = first.compile()
+        actions = _conform(self.action_space, create_empty_array(env.action_space, num_envs))
+        args = first.shapes[0], np.zeros(num_envs, bool), actions, words
+        self._step = Program(step, device, *args, donate=0).compile().result()
+        self._reset = compiled.result()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if options and "reset_mask" in options:
@@ -80,25 +96,44 @@ class Vector(VectorEnv):
         self._states, step = self._step(
             self._states, self._ended, actions, draw_words(self.np_random)
         )
+        info = {name: np.array(values) for name, values in (step.info or {}).items()}
+        info |= {f"_{name}": ~self._ended for name in info}
         terminated, truncated = np.array(step.terminated, bool), np.array(step.truncated, bool)
         self._ended = terminated | truncated
         obs = _conform(self.observation_space, step.obs)
-        return obs, np.array(step.reward, float), terminated, truncated, {}
+        return obs, np.array(step.reward, float), terminated, truncated, info
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        each = (jax.tree.map(itemgetter(lane), self._states) for lane in range(self.num_envs))
+        return tuple(map(self._env.render, each))
 
 
-def single(name: str, render_mode: None = None, **kwargs: Any) -> Single:
-    return Single(BUILTINS[name].maker(**kwargs))
+def single(name: str, render_mode: str | None = None, **kwargs: Any) -> Single:
+    return Single(BUILTINS[name].maker(**kwargs), render_mode)
 
 
 def vector(
     name: str,
     num_envs: int = 1,
     max_episode_steps: int | None = None,
-    render_mode: None = None,
+    render_mode: str | None = None,
     **kwargs: Any,
 ) -> Vector:
     env = BUILTINS[name].maker(**kwargs)
-    return Vector(TimeLimit(env, max_episode_steps) if max_episode_steps else env, num_envs)
+    env = TimeLimit(env, max_episode_steps) if max_episode_steps else env
+    return Vector(env, num_envs, render_mode)
+
+
+def _metadata(env: Env, render_mode: str | None) -> dict[str, Any]:
+    while isinstance(env, Wrapper):
+        env = env.env
+    modes = [] if type(env).render is Env.render else ["rgb_array"]
+    if render_mode not in (None, *modes):
+        choices = " or ".join(map(repr, (*modes, None)))
+        raise SettingError(f"This environment has no render_mode {render_mode!r}. Use {choices}.")
+    return {"render_modes": modes, "render_fps": 15}
 
 
 def _conform(space: gymnasium.Space, value: Any) -> Any:

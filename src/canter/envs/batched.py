@@ -1,5 +1,6 @@
 """A JAX environment as a batch, in the encodings that methods use."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from canter.core.errors import EnvError
 from canter.core.keys import env_key
 from canter.core.observations import BadValue, Observation
 from canter.core.spec import Spec
+from canter.ops.sparse import fill_where
 
 
 def reset_all(env: Env, spec: Spec, keys: Array) -> tuple[Any, Observation]:
@@ -26,17 +28,28 @@ def step_all(env: Env, spec: Spec, states: Any, actions: Action, keys: Array) ->
     def step(state: Any, action: Action, key: Array) -> tuple[Any, Step]:
         state = jax.tree.map(_fetch, state, is_leaf=lambda leaf: isinstance(leaf, _Key))
         state, outcome = env.step(state, spec.actions.decode(action, jnp), key)
-        obs, *rest = Step(*outcome)
+        obs, *rest, info = Step(*outcome)
         if any(jnp.size(value) != 1 for value in rest):
             raise EnvError(
                 f"The environment's step gave a reward and flags of shapes "
                 f"{[jnp.shape(value) for value in rest]}. Return one value for each."
             )
         types: tuple[Any, ...] = jnp.float32, bool, bool
-        scalars = [jnp.asarray(x).astype(t).reshape(()) for x, t in zip(rest, types, strict=True)]
-        return jax.tree.map(_store, state), Step(_encode(spec, obs, "step"), *scalars)
+        reward, terminated, truncated = (
+            jnp.asarray(x).astype(t).reshape(()) for x, t in zip(rest, types, strict=True)
+        )
+        step = Step(_encode(spec, obs, "step"), reward, terminated, truncated, info)
+        return jax.tree.map(_store, state), step
 
     return jax.vmap(step)(states, actions, keys)
+
+
+def reset_where(env: Env, ended: Array, reset: Callable[[Array], Any], lanes: Any) -> Any:
+    """`lanes`, with `reset(indices)` in place of those that `ended`."""
+    count = len(ended)
+    if env.costly_reset:
+        return fill_where(ended, reset, lanes, min(count, 1 + count // 32))
+    return select(ended, reset(jnp.arange(count)), lanes)
 
 
 def select(where: Array, these: Any, those: Any) -> Any:

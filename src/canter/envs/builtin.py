@@ -28,7 +28,7 @@ class Builtin:
 
     @property
     def maker(self) -> Callable[..., Env]:
-        module, name = self.entry.split(".")
+        module, name = self.entry.rsplit(".", 1)
         return getattr(import_module(f"canter.envs.{module}"), name)
 
 
@@ -39,6 +39,9 @@ BUILTINS = {
     "Acrobot-v1": Builtin("classic.Acrobot", 500, -100),
     "MountainCar-v0": Builtin("classic.MountainCar", 200, -110),
     "MountainCarContinuous-v0": Builtin("classic.MountainCarContinuous", 999, 90),
+    "CoinRun-v0": Builtin("coinrun.games.CoinRun", 1000),
+    "CoinRunPlatforms-v0": Builtin("coinrun.games.CoinRunPlatforms", 1000),
+    "CoinRunMaze-v0": Builtin("coinrun.games.CoinRunMaze", 500),
     "ProbeEndless-v0": Builtin("probes.Endless", 5),
     "ProbeDelay-v0": Builtin("probes.Delay"),
     "ProbeMatch-v0": Builtin("probes.Match", solved=0.9),

@@ -82,16 +82,14 @@ class Pool(HostEnv):
         self._portable = portable(recipe) if workers else b""
         parts = np.array_split(np.arange(num_envs), workers or num_envs)
         self._lanes = [slice(int(part[0]), int(part[-1]) + 1) for part in parts]
-        self._failures = [(0, 0)] * len(
-            parts
-        )  # of each group: how many in a row, and the last step
+        self._failures = [(0, 0)] * len(parts)  # of each host: how many in a row, and the last step
         self._finished, self._nowhere = np.zeros(num_envs, bool), np.zeros(num_envs, bool)
         self._nowhere.flags.writeable = False
-        self._groups: list[Worker | Local] = []
+        self._hosts: list[Worker | Local] = []
         self._steps = 0
         try:
             for index in range(len(parts)):
-                self._groups.append(self._start(index, None if index else made))
+                self._hosts.append(self._start(index, None if index else made))
             self.observation_space, self.action_space = self._agreed_spaces()
             self._spec = Spec(self.observation_space, self.action_space, self.stack)
         except BaseException:
@@ -99,33 +97,39 @@ class Pool(HostEnv):
             raise
 
     def reset(self, seed: int) -> Observation:
-        if not self._groups:
+        if not self._hosts:
             raise SettingError("These environments have been closed. Make new ones.")
         self._seed, self._steps = seed, 0
         seeds = [derive_seed(seed, "lane", lane) for lane in range(self.num_envs)]
-        for group, lanes in zip(self._groups, self._lanes, strict=True):
-            group.send("reset", seeds[lanes])
+        for host, lanes in zip(self._hosts, self._lanes, strict=True):
+            host.send("reset", seeds[lanes])
         raws = []
-        for index, group in enumerate(self._groups):
+        for index, host in enumerate(self._hosts):
             try:
-                raws += group.receive()
+                raws += host.receive()
             except SimulatorError as error:
                 raws += self._replace(index, error)
         return checked_start(self._spec, self._spec.obs.encode_each, raws)
 
     def step(self, actions: Any) -> HostStep:
+        self.send(actions)
+        return self.receive()
+
+    def send(self, actions: Any, group: int = 0) -> None:
         self._steps += 1
-        each = unbatch(self.action_space, actions)
+        self._sent = unbatch(self.action_space, actions)
         if self.workers:
-            for group, lanes in zip(self._groups, self._lanes, strict=True):
-                group.send("step", each[lanes])
+            for worker, lanes in zip(self._hosts, self._lanes, strict=True):
+                worker.send("step", self._sent[lanes])
+
+    def receive(self, group: int = 0) -> HostStep:
         rows: list[Any] = []
-        valid = None
-        for index, group in enumerate(self._groups):
+        valid, each = None, self._sent
+        for index, host in enumerate(self._hosts):
             try:
-                rows += group.step(each[index]) if isinstance(group, Local) else group.receive()
+                rows += host.step(each[index]) if isinstance(host, Local) else host.receive()
             except SimulatorError as error:
-                rows += [(obs, 0.0, False, False, obs) for obs in self._replace(index, error)]
+                rows += [(obs, 0.0, False, False, obs, None) for obs in self._replace(index, error)]
                 valid = np.ones(self.num_envs, bool) if valid is None else valid
                 valid[self._lanes[index]] = False
         try:
@@ -134,26 +138,27 @@ class Pool(HostEnv):
             raise blame(error, self._steps) from None
 
     def call(self, index: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        for group, lanes in zip(self._groups, self._lanes, strict=True):
+        for host, lanes in zip(self._hosts, self._lanes, strict=True):
             if lanes.start <= index < lanes.stop:
-                group.send("call", index - lanes.start, name, args, kwargs)
+                host.send("call", index - lanes.start, name, args, kwargs)
                 try:
-                    return group.receive()
+                    return host.receive()
                 except SimulatorError as error:
                     raise SimulatorError(f"Environment {index} {error}.", error.trace) from None
         raise SettingError(f"There is no environment {index}. Choose 0 to {self.num_envs - 1}.")
 
     def close(self) -> None:
         with ExitStack() as stack:
-            while self._groups:
-                stack.callback(self._groups[-1].close)
-                self._groups.pop().hang_up()
+            while self._hosts:
+                stack.callback(self._hosts[-1].close)
+                self._hosts.pop().hang_up()
 
     def _gather(self, rows: list[Any], valid: np.ndarray | None) -> HostStep:
-        successors, rewards, terminations, truncations, fresh = zip(*rows, strict=True)
+        successors, rewards, terminations, truncations, fresh, won = zip(*rows, strict=True)
         reward = checked_rewards(list(rewards), self.num_envs)
         obs = next_obs = self._spec.obs.encode_each(list(successors))
         terminated = truncated = first = self._nowhere
+        success = None
         if valid is not None or True in terminations or True in truncations:
             terminated, truncated = np.array(terminations), np.array(truncations)
             first = terminated | truncated
@@ -161,8 +166,10 @@ class Pool(HostEnv):
             first = first if valid is None else first | ~valid
             raws = [new if f else old for f, new, old in zip(first, fresh, successors, strict=True)]
             obs = self._spec.obs.encode_each(raws)
+            if any(flag is not None for flag in won):
+                success = np.array([bool(flag) for flag in won])
         require_legal_action(self._spec, obs)
-        return HostStep(next_obs, reward, terminated, truncated, obs, first, valid)
+        return HostStep(next_obs, reward, terminated, truncated, obs, first, valid, success)
 
     def _start(self, index: int, made: gymnasium.Env | None = None) -> Worker | Local:
         lanes = self._lanes[index]
@@ -172,9 +179,9 @@ class Pool(HostEnv):
 
     def _agreed_spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
         spaces = []
-        for index, group in enumerate(self._groups):
+        for index, host in enumerate(self._hosts):
             try:
-                spaces.append(group.receive())
+                spaces.append(host.receive())
             except SimulatorError as error:
                 message = f"{self._name(index)} could not start: it {error}."
                 raise SimulatorError(message, error.trace) from None
@@ -187,10 +194,10 @@ class Pool(HostEnv):
     def _name(self, index: int) -> str:
         first, last = self._lanes[index].start, self._lanes[index].stop - 1
         lanes = f"Environment {first}" + (f" to {last}" if last > first else "")
-        return f"{lanes} (in {self._groups[index]})"
+        return f"{lanes} (in {self._hosts[index]})"
 
     def _replace(self, index: int, error: SimulatorError) -> list[Any]:
-        """Start a failed group afresh, and return its first observations."""
+        """Start a failed host afresh, and return its first observations."""
         lanes, (failures, when) = self._lanes[index], self._failures[index]
         if self._finished[lanes].any() or self._steps - when >= HEALTHY_STEPS:
             failures = 0
@@ -205,17 +212,17 @@ class Pool(HostEnv):
                 raise SimulatorError(f"{what}. {why}", original.trace or error.trace) from None
             log.warning("%s. Replacing it.", what)
             with suppress(Exception):  # a broken simulator may fail to close as well
-                self._groups[index].close()
+                self._hosts[index].close()
             self.restarts += 1
             self._failures[index] = failures, self._steps
-            group = self._groups[index] = self._start(index)
+            host = self._hosts[index] = self._start(index)
             seeds = [
                 derive_seed(self._seed, "restart", self.restarts, n)
                 for n in range(lanes.start, lanes.stop)
             ]
             try:
-                group.receive()
-                group.send("reset", seeds)
-                return group.receive()
+                host.receive()
+                host.send("reset", seeds)
+                return host.receive()
             except SimulatorError as again:
                 error = again

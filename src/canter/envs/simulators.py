@@ -38,6 +38,13 @@ def flat_mask(mask: Any) -> np.ndarray:
     return np.ravel(mask)
 
 
+def success_in(info: Any, shape: tuple[int, ...]) -> Any:
+    """The flag, or the flags, that an info holds under either of the usual names."""
+    found = info.get("success", info.get("is_success")) if isinstance(info, dict) else None
+    is_flag = isinstance(found, int | float | np.generic | np.ndarray) and np.shape(found) == shape
+    return np.asarray(found) > 0 if is_flag and np.asarray(found).dtype.kind in "biuf" else None
+
+
 class MaskInObservation(gymnasium.ObservationWrapper):
     """Puts what `action_masks()` returns under the observation's `action_mask` key."""
 
@@ -103,13 +110,13 @@ class Simulators:
     def reset(self, seeds: list[int]) -> list[Any]:
         return [_reset(env, seed) for env, seed in zip(self.envs, seeds, strict=True)]
 
-    def step(self, actions: Sequence[Any]) -> list[tuple[Any, Any, bool, bool, Any]]:
-        """For each: the successor, reward, two flags, and the reset observation or None."""
+    def step(self, actions: Sequence[Any]) -> list[tuple[Any, Any, bool, bool, Any, Any]]:
+        """For each: the successor, reward, two flags, and at an end a reset and any success."""
         rows = []
         for index, env in enumerate(self.envs):
             outcome = env.step(actions[index])
             try:
-                obs, reward, terminated, truncated, _ = outcome
+                obs, reward, terminated, truncated, info = outcome
             except (TypeError, ValueError):
                 raise EnvError(
                     "The environment's step must return (obs, reward, terminated, truncated, "
@@ -117,9 +124,10 @@ class Simulators:
                 ) from None
             obs, reward = keep(obs), reward if isinstance(reward, float) else keep(reward)
             if terminated or truncated:
-                rows.append((obs, reward, bool(terminated), bool(truncated), _reset(env, None)))
+                flags, success = (bool(terminated), bool(truncated)), success_in(info, ())
+                rows.append((obs, reward, *flags, _reset(env, None), success))
             else:
-                rows.append((obs, reward, False, False, None))
+                rows.append((obs, reward, False, False, None, None))
         return rows
 
     def call(self, index: int, name: str, args: Any, kwargs: Any) -> Any:

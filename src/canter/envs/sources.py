@@ -4,12 +4,13 @@ import inspect
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import field, replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
 import gymnasium
+import jax
 import numpy as np
 from gymnasium.vector import VectorEnv
 
@@ -20,9 +21,14 @@ from canter.core.seeds import derive_seed
 from canter.core.settings import FIXED, Count, Natural, Positive, Settings
 from canter.core.spaces import unbatch
 from canter.core.spec import Spec
+from canter.envs import atari
 from canter.envs.as_gymnasium import Single
 from canter.envs.builtin import BUILTINS
+from canter.envs.groups import Groups
 from canter.envs.pool import Pool
+from canter.envs.pooled import EnvPool
+from canter.envs.procgen import NAMES, Procgen, ProcgenOptions
+from canter.envs.protocols import atari_options, family_of
 from canter.envs.simulators import Recipe
 from canter.envs.vector import Vector
 from canter.envs.worker import failure, portable
@@ -39,14 +45,17 @@ class EnvOptions(Settings):
     backend: Annotated[Literal[None, "native", "gymnasium", "envpool"], FIXED] = None
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[Callable[..., Any], ...] = ()
-    frame_stack: Annotated[Count, FIXED] = 1
+    frame_stack: Annotated[Count | None, FIXED] = None  # by default 4 on Atari, and otherwise 1
     time_limit: Count | None = None
     workers: Natural | None = None
+    env_groups: Count | None = None  # that step in turn, while the policy acts for the others
     step_timeout: Positive = 300.0
 
 
 def is_free(env: Any) -> bool:
-    """Whether copies of `env` are known to need no licence: it is canter's or Gymnasium's own."""
+    """Whether copies of `env` are known to need no licence: it is a standard benchmark."""
+    if family_of(env):
+        return True
     if not isinstance(env, str) or env in BUILTINS:
         return isinstance(env, str | Env)
     entry = getattr(gymnasium.registry.get(env), "entry_point", None)
@@ -72,16 +81,20 @@ def open_env(env: Any, options: EnvOptions, usual: int, seed: int) -> Env | Host
     if isinstance(env, HostEnv | VectorEnv):
         return _ready_made(env, options, owned=False)
     count = options.num_envs or (usual if is_free(env) else 1)
-    if options.backend == "envpool":
-        return _envpool(env, options, count, seed)
-    limit = options.time_limit
+    threaded = options.backend == "envpool" or family_of(env) in ("Procgen", "Atari")
+    groups = options.env_groups or (2 if threaded and _suits_groups(count) else 1)
+    if groups > 1:
+        return _in_groups(env, options, count, groups, seed, threaded)
+    if threaded:
+        return _threaded(env, options, count, seed)
+    limit, stack = options.time_limit, options.frame_stack or 1
     if isinstance(env, str):
         env, limit = _look_up(env.strip(), options)
     elif not callable(env) and options.env_kwargs:
         raise SettingError("env_kwargs cannot reach an instance. Pass the function that makes it.")
     elif callable(env):
         env = _bind(env, options.env_kwargs)
-    recipe = Recipe(env, options.wrappers, limit, options.frame_stack)
+    recipe = Recipe(env, options.wrappers, limit, stack)
     workers = min(options.workers or 0, count)
     if workers and callable(env):
         return Pool(recipe, count, workers, options.step_timeout)
@@ -91,7 +104,7 @@ def open_env(env: Any, options: EnvOptions, usual: int, seed: int) -> Env | Host
         return _ready_made(made, options.replace(env_kwargs={}), owned=made is not env)
     if isinstance(made, Env) and not _needs_host(options):
         made = TimeLimit(made, limit) if limit else made
-        return FrameStack(made, options.frame_stack) if options.frame_stack > 1 else made
+        return FrameStack(made, stack) if stack > 1 else made
     if isinstance(made, Env):
         recipe = replace(recipe, make=partial(Single, made))
         return Pool(recipe, options.num_envs or usual, workers, options.step_timeout)
@@ -138,7 +151,7 @@ def _look_up(name: str, options: EnvOptions) -> tuple[Any, int | None]:
         name = name if name in gymnasium.registry else f"canter/{name}"
     if name not in gymnasium.registry:
         remedy = "Use a Gymnasium id, or module:function. `canter list` shows the built-in ones."
-        raise unknown("environment", name, [*BUILTINS, *gymnasium.registry], remedy)
+        raise unknown("environment", name, [*BUILTINS, *NAMES, *gymnasium.registry], remedy)
     settings = {"disable_env_checker": True, "max_episode_steps": limit, **kwargs}
     return partial(_make_registered, gymnasium.spec(name), settings), None
 
@@ -178,9 +191,9 @@ def _make(make: Callable[[], Any]) -> Any:
 
 
 def _ready_made(envs: HostEnv | VectorEnv, options: EnvOptions, owned: bool) -> HostEnv:
-    defaults = EnvOptions(num_envs=envs.num_envs, backend="gymnasium")
+    defaults = EnvOptions(num_envs=envs.num_envs, backend="gymnasium", frame_stack=1, env_groups=1)
     if isinstance(envs, HostEnv):
-        defaults = defaults.replace(frame_stack=envs.stack)
+        defaults = defaults.replace(frame_stack=envs.stack, env_groups=envs.groups)
     for name, default in vars(defaults).items():
         if getattr(options, name) not in (default, getattr(EnvOptions(), name)):
             raise SettingError(
@@ -190,29 +203,52 @@ def _ready_made(envs: HostEnv | VectorEnv, options: EnvOptions, owned: bool) -> 
     return envs if isinstance(envs, HostEnv) else Vector(envs, owned)
 
 
-def _envpool(name: Any, options: EnvOptions, count: int, seed: int) -> HostEnv:
-    try:
-        import envpool
-    except ImportError as error:
+def _suits_groups(count: int) -> bool:
+    """With few cores and no GPU, the simulators and the policy would only take turns on them."""
+    spare = jax.default_backend() != "cpu" or (os.cpu_count() or 1) >= 4
+    return spare and count >= 16 and count % 2 == 0
+
+
+def _in_groups(
+    env: Any, options: EnvOptions, count: int, groups: int, seed: int, threaded: bool
+) -> HostEnv:
+    if count % groups or (options.workers or 0) % groups:
+        raise SettingError(f"env_groups={groups} must divide num_envs ({count}) and workers.")
+    if not (threaded or options.workers) or not (isinstance(env, str | Env) or callable(env)):
         raise SettingError(
-            f"EnvPool cannot be imported ({error}). In canter's folder: pip install '.[envpool]'"
-        ) from None
-    if name not in envpool.list_all_envs():
-        raise unknown("EnvPool id", name, envpool.list_all_envs(), "See envpool.list_all_envs().")
-    seeds = [derive_seed(seed, "lane", lane) for lane in range(count)]
+            "env_groups needs simulators that step outside this thread. Pass an id or a function, "
+            "and set workers."
+        )
+    workers = options.workers and options.workers // groups
+    each = options.replace(num_envs=count // groups, env_groups=1, workers=workers)
+    with ExitStack() as stack:
+        made: Any = (open_env(env, each, 1, derive_seed(seed, "group", g)) for g in range(groups))
+        parts = [stack.enter_context(part) for part in made]
+        stack.pop_all()
+    return Groups(parts)
+
+
+def _threaded(env: Any, options: EnvOptions, count: int, seed: int) -> HostEnv:
+    """A batch from EnvPool or ale-py."""
+    if not isinstance(env, str):
+        raise SettingError("backend='envpool' needs an id. Leave backend out.")
+    name, family, kwargs = env.strip(), family_of(env), options.env_kwargs
+    stacked = (options.frame_stack or 1) > 1 and family != "Atari"
+    if options.wrappers or options.workers or stacked or options.backend == "native":
+        raise SettingError(
+            f"{name} steps in threads here, with no wrappers, workers, native backend or, but for "
+            "Atari, frame_stack. Leave those out, or pass a function that makes a gymnasium.Env."
+        )
     limit = {"max_episode_steps": options.time_limit} if options.time_limit else {}
-    if options.wrappers or options.workers or options.frame_stack > 1:
-        raise SettingError(
-            "EnvPool takes no wrappers, workers or frame_stack. Use its own env_kwargs, or "
-            "backend='gymnasium'."
-        )
-    try:
-        pool = envpool.make_gymnasium(
-            name, num_envs=count, seed=seeds, **limit, **options.env_kwargs
-        )
-    except TypeError as error:
-        raise SettingError(f"Cannot make {name}: {error}. Check env_kwargs.") from None
-    return Vector(pool, owned=True, seeded=True)
+    if family == "Procgen":
+        return Procgen(name, count, seed, ProcgenOptions(**kwargs), limit)
+    if family != "Atari":
+        return EnvPool(name, count, seed, limit | kwargs)
+    game, stack = name.removeprefix("ALE/").removesuffix("-v5"), options.frame_stack or atari.STACK
+    settings = atari_options(kwargs, options.time_limit)
+    if options.backend == "envpool":
+        return atari.PooledAtari(game, count, seed, stack, settings)
+    return atari.AleAtari(game, count, stack, settings)
 
 
 def _suits_workers(env: gymnasium.Env, recipe: Recipe) -> bool:

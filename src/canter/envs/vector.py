@@ -1,5 +1,6 @@
 """A ready-made Gymnasium vector environment, in any autoreset mode, under canter's convention."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,27 @@ from canter.envs.checks import (
     checked_start,
     require_legal_action,
 )
-from canter.envs.simulators import Copied, Simulators, flat_mask, has_mask_key, with_mask_space
+from canter.envs.simulators import (
+    Copied,
+    Simulators,
+    flat_mask,
+    has_mask_key,
+    success_in,
+    with_mask_space,
+)
 
 
 class Vector(HostEnv):
-    """`owned` ones are closed with this. `seeded` ones took their seeds when they were made."""
+    """`owned` ones are closed with this."""
 
-    def __init__(self, envs: VectorEnv, owned: bool = False, seeded: bool = False) -> None:
-        self._envs, self._owned, self._seeded = envs, owned, seeded
+    _life_lost: Callable[[dict[str, Any], np.ndarray], np.ndarray | None] | None = None
+
+    def __init__(self, envs: VectorEnv, owned: bool = False) -> None:
+        self._envs: Any = envs
+        self._owned = owned
         self._base = base = getattr(envs, "unwrapped", envs)
         self.num_envs = envs.num_envs
-        self.observation_space = envs.single_observation_space
+        self.observation_space = self._single_space()
         self.action_space = envs.single_action_space
         # The instance knows best: metadata can be shared between environments of one class.
         mode = getattr(base, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
@@ -37,19 +48,15 @@ class Vector(HostEnv):
         self._masks = None if has_mask_key(self.observation_space) else self._find_masks()
         if self._masks:
             self.observation_space = with_mask_space(self.observation_space, self.action_space)
-        self._spec = Spec(self.observation_space, self.action_space)
+        self._spec = Spec(self.observation_space, self.action_space, self.stack)
 
     def reset(self, seed: int) -> Observation:
         self._steps, self._ended = 0, np.zeros(self.num_envs, bool)
-        raw, _ = self._envs.reset(seed=None if self._seeded else seed)
-        return checked_start(self._spec, self._encode, raw)
+        self._first = np.ones(self.num_envs, bool)
+        return checked_start(self._spec, self._encode, self._start(seed)[0])
 
     def step(self, actions: Any) -> HostStep:
-        self._steps += 1
-        try:
-            return self._step(actions)
-        except BadValue as error:
-            raise blame(error, self._steps) from None
+        return self._checked(self._envs.step(actions))
 
     def call(self, index: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self._base, SyncVectorEnv):
@@ -63,8 +70,28 @@ class Vector(HostEnv):
         if self._owned:
             self._envs.close()
 
-    def _step(self, actions: Any) -> HostStep:
-        raw, rewards, terminations, truncations, info = self._envs.step(actions)
+    def _single_space(self) -> Any:
+        return self._envs.single_observation_space
+
+    def _start(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        return self._envs.reset(seed=seed)
+
+    def _restarted(self, obs: Observation, ended: np.ndarray) -> Observation:
+        return self._encode(self._envs.reset(options={"reset_mask": ended.copy()})[0])
+
+    def _success(self, info: dict[str, Any]) -> np.ndarray | None:
+        return success_in(info.get("final_info", info), (self.num_envs,))
+
+    def _checked(self, outcome: tuple[Any, ...]) -> HostStep:
+        self._steps += 1
+        try:
+            return self._convert(*outcome)
+        except BadValue as error:
+            raise blame(error, self._steps) from None
+
+    def _convert(
+        self, raw: Any, rewards: Any, terminations: Any, truncations: Any, info: dict[str, Any]
+    ) -> HostStep:
         reward = checked_rewards(rewards, self.num_envs)
         terminated = checked_flags(terminations, self.num_envs)
         truncated = checked_flags(truncations, self.num_envs)
@@ -75,11 +102,14 @@ class Vector(HostEnv):
             first, self._ended, live = self._ended, ended, ~ended
             valid = ~first if first.any() else None
         elif ended.any() and self._mode is AutoresetMode.DISABLED:
-            obs = self._encode(self._envs.reset(options={"reset_mask": ended.copy()})[0])
+            obs = self._restarted(obs, ended)
         elif ended.any():
             next_obs = self._with_finals(obs, info, ended)
         require_legal_action(self._spec, obs, live)
-        return HostStep(next_obs, reward, terminated, truncated, obs, first, valid)
+        success = self._success(info) if ended.any() else None
+        lost = self._life_lost(info, self._first | ended) if self._life_lost else None
+        self._first = first
+        return HostStep(next_obs, reward, terminated, truncated, obs, first, valid, success, lost)
 
     def _with_finals(self, obs: Observation, info: dict[str, Any], ended: Any) -> Observation:
         if "final_obs" not in info:
@@ -93,10 +123,10 @@ class Vector(HostEnv):
                 next_obs[name][lane] = row[0]
         return next_obs
 
-    def _encode(self, raw: Any) -> Observation:
+    def _encode(self, raw: Any, rows: int | None = None) -> Observation:
         if self._masks:
             raw = with_mask(raw, [flat_mask(mask) for mask in self._masks()])
-        return self._spec.obs.encode(raw, self.num_envs)
+        return self._spec.obs.encode(raw, rows or self.num_envs)
 
     def _find_masks(self) -> Any:
         if hasattr(self._envs, "action_masks"):
@@ -107,3 +137,13 @@ class Vector(HostEnv):
         ):
             return lambda: base.call("action_masks")
         return None
+
+
+class Threaded(Vector):
+    """One whose simulators run in threads of their own, between its `send` and its `recv`."""
+
+    def send(self, actions: Any, group: int = 0) -> None:
+        self._envs.send(actions)
+
+    def receive(self, group: int = 0) -> HostStep:
+        return self._checked(self._envs.recv())

@@ -4,16 +4,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnasium.vector.utils import batch_space
 from jax import Array
 
 from canter.core.env import Env, Step
 
 
-class TimeLimit(Env):
-    def __init__(self, env: Env, steps: int) -> None:
-        self.env, self.steps = env, steps
+class Wrapper(Env):
+    """Its state is a dict, with the wrapped environment's under `inner`."""
+
+    def __init__(self, env: Env) -> None:
+        self.env, self.costly_reset = env, env.costly_reset
         self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    def render(self, state: Any) -> np.ndarray | None:
+        return self.env.render(state["inner"])
+
+
+class TimeLimit(Wrapper):
+    def __init__(self, env: Env, steps: int) -> None:
+        super().__init__(env)
+        self.steps = steps
 
     def reset(self, key: Array) -> tuple[Any, Any]:
         inner, obs = self.env.reset(key)
@@ -26,13 +38,13 @@ class TimeLimit(Env):
         return {"inner": inner, "time": time}, step._replace(truncated=truncated)
 
 
-class FrameStack(Env):
+class FrameStack(Wrapper):
     """The last `frames` observations, oldest first. An episode starts with copies of its first."""
 
     def __init__(self, env: Env, frames: int) -> None:
-        self.env, self.frames = env, frames
+        super().__init__(env)
+        self.frames = frames
         self.observation_space = batch_space(env.observation_space, frames)
-        self.action_space = env.action_space
 
     def reset(self, key: Array) -> tuple[Any, Any]:
         inner, obs = self.env.reset(key)

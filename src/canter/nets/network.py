@@ -21,6 +21,11 @@ class Network(eqx.Module):
     def memory_size(self) -> int:
         return 0 if self.cell is None else self.cell.memory_size
 
+    @property
+    def size(self) -> int:
+        """How many features the heads see."""
+        return self.encoder.size if self.cell is None else 2 * self.cell.width
+
     def unseen(self, spec: Spec) -> tuple[str, ...]:
         """The fields that neither this network nor the action mask needs."""
         needed = {field.name for field in self.encoder.fields} | set(spec.obs.masks)

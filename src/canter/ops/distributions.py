@@ -1,7 +1,7 @@
 """Distributions over actions."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import jax
@@ -47,6 +47,14 @@ class Hybrid:
 
     def mode(self) -> Action:
         return self.squashed(Action(_best(self._table()), self.mean))
+
+    def averaged(self) -> "Hybrid":
+        """Over the first axis: the mean probability of each option, and the mean Gaussian."""
+        log_p = jax.nn.logsumexp(jax.nn.log_softmax(self._table()), axis=0)
+        real = np.arange(log_p.shape[-1]) < np.array(self.actions.sizes, int)[:, None]
+        log_std = jnp.broadcast_to(self.log_std, self.mean.shape).mean(0)
+        logits, mask = log_p[(..., *real.nonzero())], None if self.mask is None else self.mask[0]
+        return replace(self, logits=logits, mean=self.mean.mean(0), log_std=log_std, mask=mask)
 
     def log_prob(self, draw: Action) -> Array:
         log_p = jax.nn.log_softmax(self._table())
@@ -106,6 +114,10 @@ class EpsilonGreedy:
         noise = jax.random.uniform(key, (*self.q.shape[:-1], 1 + self.q.shape[-1]))
         explore = noise[..., :1] < self.epsilon
         return self._action(self._legal_best(jnp.where(explore, noise[..., 1:], self.q)))
+
+    def averaged(self) -> "EpsilonGreedy":
+        """Over the first axis: the mean value of each action."""
+        return replace(self, q=self.q.mean(0), mask=None if self.mask is None else self.mask[0])
 
     @property
     def _sizes(self) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import equinox as eqx
@@ -18,6 +19,26 @@ from canter.core.types import Metrics
 Rule: TypeAlias = str | optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 ELEMENTWISE = ("adam", "adamw", "sgd", "momentum")
 FLAT_WEIGHTS = 2**15  # part of the checkpoint format: it decides the layout of an optimiser's state
+NARROW = 20  # Muon leaves matrices with a side shorter than this, such as heads, to Adam
+TRACKING_RATE = 0.05
+
+
+class Tracked(eqx.Module):
+    """A running statistic in a model. Its "gradient" is how far it lies from the batch's value.
+
+    Each gradient step moves it towards that value. No optimiser, clipping or decay touches it.
+    """
+
+    value: Array
+
+
+@jax.custom_vjp
+def with_loss(x: Array, term: Array) -> Array:
+    """`x`. Any loss that is differentiated through it has `term` added."""
+    return x
+
+
+with_loss.defvjp(lambda x, term: (x, term), lambda term, slope: (slope, jnp.ones_like(term)))
 
 
 @dataclass(frozen=True)
@@ -34,9 +55,10 @@ class Optimizer:
     max_grad_value: float | None = None
     weight_decay: float | None = None
     momentum: float = 0.9
+    epsilon: float = 1e-8
 
     def init(self, model: Any) -> Any:
-        weights = eqx.filter(model, eqx.is_inexact_array)
+        weights = _trained(model)
         return self._transform(0.0, weights).init(weights)
 
     def step(
@@ -44,15 +66,21 @@ class Optimizer:
     ) -> tuple[Any, Any, Metrics]:
         """Move `model` down the gradient of `loss(model)`, which also returns metrics."""
         gradient, metrics = eqx.filter_grad(loss, has_aux=True)(model)
-        weights = eqx.filter(model, eqx.is_inexact_array)
+        weights = _trained(model)
         transform = self._transform(clock.read(self.learning_rate), weights)
-        updates, state = transform.update(gradient, state, weights)
+        updates, state = transform.update(_trained(gradient), state, weights)
+        updates = jax.tree.map(
+            lambda old, new: Tracked(-TRACKING_RATE * old.value) if _is_tracked(old) else new,
+            gradient,
+            updates,
+            is_leaf=_is_tracked,
+        )
         return eqx.apply_updates(model, updates), state, metrics
 
     def _transform(self, rate: Array | float, weights: Any) -> optax.GradientTransformation:
         skip = optax.identity()
-        # AdamW decays weights by itself. For the others, decay is an L2 term in the gradient.
-        decay = None if self.rule == "adamw" else self.weight_decay
+        # These decay weights by themselves. For the others, decay is an L2 term in the gradient.
+        decay = None if self.rule in ("adamw", "muon") else self.weight_decay
         chain = optax.chain(
             skip if self.max_grad_value is None else optax.clip(self.max_grad_value),
             skip if self.max_grad_norm is None else _clip_by_norm(self.max_grad_norm),
@@ -70,12 +98,36 @@ class Optimizer:
             return self.rule(rate)
         if self.rule == "adamw":
             decay = 0.01 if self.weight_decay is None else self.weight_decay
-            return optax.adamw(rate, weight_decay=decay)
+            return optax.adamw(rate, eps=self.epsilon, weight_decay=decay)
+        if self.rule == "adam":
+            return optax.adam(rate, eps=self.epsilon)
+        if self.rule == "muon":
+            return optax.contrib.muon(
+                rate,
+                beta=self.momentum,
+                weight_decay=0.0 if self.weight_decay is None else self.weight_decay,
+                muon_weight_dimension_numbers=partial(jax.tree.map, _matrix_axes),
+                consistent_rms=0.2,  # steps of Adam's size, so that one rate suits both
+            )
         if self.rule == "momentum":
             return optax.sgd(rate, self.momentum)
         if self.rule not in ELEMENTWISE and not _is_optimizer(self.rule):
-            raise unknown("optimizer", self.rule, ["momentum", *filter(_is_optimizer, dir(optax))])
+            known = ["momentum", "muon", *filter(_is_optimizer, dir(optax))]
+            raise unknown("optimizer", self.rule, known)
         return getattr(optax, self.rule)(rate)
+
+
+def _is_tracked(part: Any) -> bool:
+    return isinstance(part, Tracked)
+
+
+def _trained(model: Any) -> Any:
+    return eqx.filter(model, eqx.is_inexact_array, is_leaf=_is_tracked)
+
+
+def _matrix_axes(weight: Array) -> Any:
+    is_hidden = weight.ndim == 2 and min(weight.shape) >= NARROW
+    return optax.contrib.MuonDimensionNumbers() if is_hidden else None
 
 
 def _is_optimizer(name: str) -> bool:

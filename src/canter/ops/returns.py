@@ -1,5 +1,6 @@
 """Returns and advantages. Time is the leading axis."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,12 +8,27 @@ import jax.numpy as jnp
 from jax import Array
 
 from canter.core.types import Trajectory
+from canter.ops.sparse import fill_where
 
 
 def continues(batch: Trajectory) -> Array:
     """Where the batch holds the next step of the same episode, bool [time, ...]."""
     follows = jnp.concatenate([~batch.first[1:], jnp.zeros_like(batch.first[:1])])
     return follows & ~batch.terminated & ~batch.truncated
+
+
+def next_values(batch: Trajectory, value: Array, ahead: Callable[[Trajectory], Array]) -> Array:
+    """The value of each step's successor. Mostly that is the next step's own `value`.
+
+    Where it is not, and the episode has not terminated, it is `ahead` of a flat batch of steps.
+    """
+    steps = jax.tree.map(lambda leaf: leaf.reshape(value.size, *leaf.shape[2:]), batch)
+    return fill_where(
+        (~continues(batch) & ~batch.terminated).ravel(),
+        lambda index: ahead(jax.tree.map(lambda leaf: leaf[index], steps)),
+        jnp.roll(value, -1, axis=0).ravel(),
+        chunk=min(value.size, max(value.shape[1], 32)),
+    ).reshape(value.shape)
 
 
 def gae(batch: Trajectory, value: Array, next_value: Array, gamma: float, lam: float) -> Array:

@@ -48,7 +48,12 @@ class Backlog:
 
     @property
     def ready(self) -> bool:
-        return len(self) - self._most_missed >= self._rollout
+        return self.lacking <= 0
+
+    @property
+    def lacking(self) -> int:
+        """The fewest steps that can complete a rollout."""
+        return self._rollout - len(self) + self._most_missed
 
     def add(self, row: Row, valid: np.ndarray | None) -> None:
         self._rows.append(row)

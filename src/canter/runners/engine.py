@@ -16,6 +16,7 @@ from canter.core.agent import Addon, Agent
 from canter.core.curves import Clock
 from canter.core.errors import SettingError
 from canter.core.keys import method_key
+from canter.core.noise import NOISE, draw_noise, takes_noise
 from canter.core.observations import Observation
 from canter.core.policy import PurePolicy, new_policy
 from canter.core.seeds import seed_words
@@ -25,7 +26,7 @@ from canter.core.types import Schedule, Trajectory
 from canter.replay.ring import Replay, Ring
 
 MOST_METRICS = 32
-PURPOSES = ("init", "act", "sample", "update", "env")
+PURPOSES = ("init", "act", "sample", "update", "env", "round")
 
 
 def seed_table(seed: int) -> np.ndarray:
@@ -118,7 +119,8 @@ class Engine:
         def one_step(policy: PurePolicy) -> Trajectory:
             obs, flag = self.spec.obs.zeros(self.lanes), jnp.zeros(self.lanes, bool)
             memory = jnp.zeros((self.lanes, policy.model.memory_size))
-            choice, _ = self.act(policy, obs, memory, flag, jax.random.key(0), self.clock(0))
+            key = jax.random.key(0)
+            choice, _ = self.act(policy, obs, memory, flag, key, key, self.clock(0))
             reward = jnp.zeros(self.lanes, jnp.float32)
             return Trajectory(obs, choice.action, reward, obs, flag, flag, flag, *choice[1:])
 
@@ -134,12 +136,14 @@ class Engine:
         memory: Array,
         first: Array,
         key: Array,
+        round_key: Array,
         clock: Clock,
     ) -> tuple[Choice, Array]:
-        """What to do and record, and the memory after this step."""
-        memory = jnp.where(first[:, None], 0.0, memory)
-        action, after, extras = self.agent.act(policy.model, policy.see(obs), memory, key, clock)
-        return Choice(action, memory, extras), after
+        """What to do and record, and the memory after this step. `round_key` lasts a rollout."""
+        memory, seen = jnp.where(first[:, None], 0.0, memory), policy.see(obs)
+        noise = {NOISE: draw_noise(key, round_key, first.shape)} if takes_noise(policy) else {}
+        action, after, extras = self.agent.act(policy.model, seen | noise, memory, key, clock)
+        return Choice(action, memory, extras if self.ring else extras | noise), after
 
     def learn(
         self, state: State, tally: Tally, rollout: Trajectory, seeds: Array, iteration: Array
@@ -151,10 +155,10 @@ class Engine:
         def update(index: Any, carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
             model, learner, sums = carry
             batch, update_key = rollout, key_for(seeds, "update", iteration, index)
+            sample_key = key_for(seeds, "sample", iteration, index)
             if ring and replay:
-                sample_key = key_for(seeds, "sample", iteration, index)
                 batch = ring.sample(replay, sample_key, plan.batch, plan.window)
-            batch = batch._replace(obs=policy.see(batch.obs), next_obs=policy.see(batch.next_obs))
+            batch = _as_seen(policy, batch, sample_key)
             for addon in self.addons:
                 batch = addon.relabel(policy.stats[type(addon).__name__], batch)
             model, learner, metrics = self.agent.update(model, learner, batch, update_key, clock)
@@ -208,3 +212,13 @@ class Engine:
         self.names[kind] = list(values)
         means = jnp.array([jnp.mean(value) for value in values.values()], jnp.float32)
         return jnp.pad(means, (0, MOST_METRICS - len(values)))
+
+
+def _as_seen(policy: PurePolicy, batch: Trajectory, key: Array) -> Trajectory:
+    """A rollout is seen under the noise that it was acted under, and a replay under new noise."""
+    obs, next_obs = policy.see(batch.obs), policy.see(batch.next_obs)
+    if takes_noise(policy):
+        fresh = draw_noise(key, key, (2, *batch.reward.shape))
+        noise, next_noise = [batch.extras[NOISE]] * 2 if NOISE in batch.extras else fresh
+        obs, next_obs = obs | {NOISE: noise}, next_obs | {NOISE: next_noise}
+    return batch._replace(obs=obs, next_obs=next_obs)

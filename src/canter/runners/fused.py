@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from canter.core.observations import BadValue, Observation
 from canter.core.policy import Policy, PurePolicy
 from canter.core.trees import filled, named
 from canter.core.types import Trajectory
-from canter.envs.batched import reset_all, select, step_all
+from canter.envs.batched import reset_all, reset_where, step_all
 from canter.envs.checks import NO_LEGAL_ACTION, blame
 from canter.ops.returns import running_sum
 from canter.runners.engine import Engine, State, Tally, key_for, seed_table, words_for
@@ -72,20 +73,33 @@ def begin(engine: Engine, env: Env, seeds: Array, weights: Arrays) -> Carry:
 def collect(
     engine: Engine, env: Env, policy: PurePolicy, lanes: Lanes, seeds: Array, iteration: Array
 ) -> tuple[Lanes, Trajectory]:
-    """One rollout. Keys and reset states are made before the scan, where they vectorise."""
-    times, n = jnp.arange(engine.schedule.rollout), engine.lanes
-    act_keys = key_for(seeds, "act", iteration, times)
+    """One rollout. Keys and cheap resets are made before the scan, where they vectorise."""
+    times, n, reset = (
+        jnp.arange(engine.schedule.rollout),
+        engine.lanes,
+        partial(reset_all, env, engine.spec),
+    )
+    act_keys, round_key = (
+        key_for(seeds, "act", iteration, times),
+        key_for(seeds, "round", iteration),
+    )
     keys = env_keys(words_for(seeds, "env"), iteration + 1, (2, len(times), n))
-    resets = jax.vmap(lambda keys: reset_all(env, engine.spec, keys))(keys[0])
+    resets = keys[0] if env.costly_reset else jax.vmap(reset)(keys[0])
 
     def step(lanes: Lanes, inputs: Any) -> tuple[Lanes, Trajectory]:
-        clock, act_key, step_keys, reset = inputs
-        choice, memory = engine.act(policy, *lanes[1:], act_key, Clock(clock, engine.total_steps))
+        steps, act_key, step_keys, ready = inputs
+        clock = Clock(steps, engine.total_steps)
+        choice, memory = engine.act(policy, *lanes[1:], act_key, round_key, clock)
         states, out = step_all(env, engine.spec, lanes.env, choice.action, step_keys)
         ended = out.terminated | out.truncated
         flags = out.terminated, out.truncated, lanes.first
         row = Trajectory(lanes.obs, choice.action, out.reward, out.obs, *flags, *choice[1:])
-        states, obs = select(ended, reset, (states, out.obs))
+        states, obs = reset_where(
+            env,
+            ended,
+            lambda at: reset(ready[at]) if env.costly_reset else ready,
+            (states, out.obs),
+        )
         return Lanes(states, obs, memory, ended), row
 
     return jax.lax.scan(

@@ -8,6 +8,7 @@ import numpy as np
 from canter.core.env import HostEnv
 from canter.core.interrupts import Interrupts
 from canter.core.policy import Policy
+from canter.envs.groups import part_of
 from canter.runners.engine import Engine
 from canter.runners.runner import Arrays, Runner
 from canter.runners.stepper import Stepper
@@ -26,9 +27,13 @@ class HostRunner(Runner):
         interrupts: Interrupts,
     ) -> None:
         self.engine, self._envs = engine, envs
-        self._stepper = Stepper(engine, seed, device, interrupts)
+        self._stepper = Stepper(engine, seed, device, interrupts, envs.groups)
         self.device = self._stepper.device
-        self._obs, self._first = envs.reset(env_seed), np.ones(engine.lanes, bool)
+        start, size = (
+            (envs.reset(env_seed), np.ones(engine.lanes, bool)),
+            engine.lanes // envs.groups,
+        )
+        self._waiting = [part_of(start, group, size) for group in range(envs.groups)]
 
     @property
     def iteration(self) -> int:  # type: ignore[override]
@@ -45,11 +50,19 @@ class HostRunner(Runner):
         stepper, end = self._stepper, self.iteration + iterations
         while stepper.iteration < end:
             if not stepper.learn():
-                step = self._envs.step(stepper.choose(self._obs, self._first))
-                stepper.record(
-                    step.reward, step.next_obs, step.terminated, step.truncated, step.valid
-                )
-                self._obs, self._first = step.obs, step.first
+                self._collect(stepper.backlog.lacking)
+
+    def _collect(self, steps: int) -> None:
+        """While the policy acts for one group, the others are stepping. All rest at the end."""
+        stepper, envs, waiting = self._stepper, self._envs, self._waiting
+        for time in range(steps + 1):
+            for group, (obs, first) in enumerate(waiting):
+                if time:
+                    step = envs.receive(group)
+                    stepper.record(step)
+                    waiting[group] = obs, first = step.obs, step.first
+                if time < steps:
+                    envs.send(stepper.choose(obs, first, group), group)
 
     def metrics(self) -> list[dict[str, float]]:
         return [self._stepper.metrics() | {"restarts": self._envs.restarts}]

@@ -12,12 +12,14 @@ from jax.flatten_util import ravel_pytree
 
 from canter.core.actions import Action
 from canter.core.device import Program
+from canter.core.env import HostStep
 from canter.core.errors import diverged
 from canter.core.interrupts import Interrupts
 from canter.core.observations import Observation
 from canter.core.policy import Policy
 from canter.core.trees import filled, named
 from canter.core.types import Trajectory
+from canter.envs.groups import joined, joined_steps
 from canter.runners.backlog import Backlog, Row, Scores
 from canter.runners.engine import PURPOSES, Choice, Engine, State, Tally, key_for, seed_table
 from canter.runners.runner import Arrays, device_for, require_fit, require_room, size_in_bytes
@@ -33,19 +35,26 @@ class Stepper:
 
     A step is one compiled call on flat leaves. Every array that crosses costs microseconds, so
     the small inputs travel as one header, and the outputs as one matrix.
+
+    With `groups`, equal parts of the lanes choose and are recorded in turn.
     """
 
     _act: Any
-    _memory: list[Any]  # empty if the policy has none
+    _memory: list[list[Any]]  # of each group; empty if the policy has none
 
-    def __init__(self, engine: Engine, seed: int, device: str, interrupts: Interrupts) -> None:
-        self.engine, self.seed, self._interrupts = engine, seed, interrupts
+    def __init__(
+        self, engine: Engine, seed: int, device: str, interrupts: Interrupts, groups: int = 1
+    ) -> None:
+        self.engine, self.seed, self._interrupts, self._groups = engine, seed, interrupts, groups
+        self._chosen: list[Any] = [None] * groups
+        self._parts: list[tuple[Row, HostStep]] = []  # of the step that groups are taking
         self.device = device_for(engine, device)
         plan, lanes = engine.schedule, engine.lanes
         self.backlog = Backlog(lanes, plan.rollout, REPLAY_LEAD if plan.buffer_size else 0)
         self.scores, self.iteration = Scores(lanes), 0
-        # Seeds, the iteration, the time within it, and where episodes start.
-        self._header = np.concatenate([seed_table(seed).ravel(), np.zeros(2 + lanes, np.uint32)])
+        # Seeds, the iteration, the turn within it, and where a group's episodes start.
+        rest = np.zeros(2 + lanes // groups, np.uint32)
+        self._header = np.concatenate([seed_table(seed).ravel(), rest])
         self._tally, self._warned = Tally.empty(), False
 
     def start(self, weights: Arrays) -> None:
@@ -83,14 +92,16 @@ class Stepper:
         pure = jax.tree.unflatten(self._policy_structure, self._leaves[: self._policy_size])
         return Policy(pure, self.engine.spec, self.seed)
 
-    def choose(self, obs: Observation, first: np.ndarray) -> Any:
+    def choose(self, obs: Observation, first: np.ndarray, group: int = 0) -> Any:
         """Env-ready actions. Nothing changes until the step is recorded."""
         header = self._header.copy()
-        header[SEEDS], header[SEEDS + 1] = self.iteration, len(self.backlog)
+        time = len(self.backlog) + (group < len(self._parts))
+        header[SEEDS], header[SEEDS + 1] = self.iteration, time * self._groups + group
         header[SEEDS + 2 :] = first
-        packed, *memory = self._act(self._leaves[: self._policy_size], self._memory, obs, header)
+        policy = self._leaves[: self._policy_size]
+        packed, *memory = self._act(policy, self._memory[group], obs, header)
         choice = np.array(packed)  # a copy, so that a rollout holds no device buffers
-        self._chosen = obs, choice, first, memory
+        self._chosen[group] = obs, choice, first, memory
         actions = self.engine.spec.actions
         split = len(actions.sizes)
         continuous = choice[:, split : split + actions.dimensions]
@@ -98,19 +109,22 @@ class Stepper:
             raise diverged(self.iteration * self.engine.steps_per_iteration)
         return actions.decode(Action(choice[:, :split], continuous))
 
-    def record(
-        self,
-        reward: np.ndarray,
-        next_obs: Observation,
-        terminated: np.ndarray,
-        truncated: np.ndarray,
-        valid: np.ndarray | None = None,
-    ) -> None:
-        obs, choice, first, self._memory = self._chosen
-        row = Row(obs, choice, reward, next_obs, terminated, truncated, first)
+    def record(self, step: HostStep) -> None:
+        """What the next group's choice led to. The step's `obs` and `first` are not read."""
+        group = len(self._parts)
+        obs, choice, first, self._memory[group] = self._chosen[group]
+        row = Row(obs, choice, step.reward, step.next_obs, step.terminated, step.truncated, first)
+        if self._groups > 1:
+            self._parts.append((row, step._replace(obs={}, next_obs={})))
+            if len(self._parts) < self._groups:
+                return
+            (rows, steps), self._parts = zip(*self._parts, strict=True), []
+            row, step = joined(rows), joined_steps(steps)
         with self._interrupts:
-            self.backlog.add(row, valid)
-            self.scores.add(row, valid)
+            self.scores.add(row, step.valid)
+            if step.life_lost is not None:
+                row = row._replace(terminated=row.terminated | step.life_lost)
+            self.backlog.add(row, step.valid)
 
     def learn(self) -> bool:
         """Learn from one rollout, if one is ready."""
@@ -145,13 +159,13 @@ class Stepper:
         return program
 
     def _compile(self, shapes: State) -> None:
-        engine = self.engine
+        engine, groups, lanes = self.engine, self._groups, self.engine.lanes // self._groups
         leaves, structure = jax.tree.flatten(shapes)
         self._names = list(named({"state": shapes}))
         self._policy_structure = jax.tree.structure(shapes.policy)
         self._policy_size = len(jax.tree.leaves(shapes.policy))
-        blank: Any = np.zeros((engine.lanes, shapes.policy.model.memory_size), np.float32)
-        self._memory = [blank] if blank.size else []
+        blank: Any = np.zeros((lanes, shapes.policy.model.memory_size), np.float32)
+        self._memory = [[blank] if blank.size else []] * groups
         unpack: list[Any] = []
 
         def pack(choice: Choice) -> Array:
@@ -160,14 +174,15 @@ class Stepper:
             return row
 
         def act(leaves: Any, memory: Any, obs: Observation, header: Array) -> list[Array]:
-            seeds, (iteration, time) = header[:SEEDS].reshape(-1, 2), header[SEEDS : SEEDS + 2]
-            key, clock = key_for(seeds, "act", iteration, time), engine.clock(iteration, time)
-            policy, first = (
-                jax.tree.unflatten(self._policy_structure, leaves),
-                header[SEEDS + 2 :] > 0,
-            )
+            seeds, (iteration, turn) = header[:SEEDS].reshape(-1, 2), header[SEEDS : SEEDS + 2]
             choice, after = engine.act(
-                policy, obs, memory[0] if memory else blank, first, key, clock
+                jax.tree.unflatten(self._policy_structure, leaves),
+                obs,
+                memory[0] if memory else blank,
+                header[SEEDS + 2 :] > 0,
+                key_for(seeds, "act", iteration, turn),
+                key_for(seeds, "round", iteration, turn % groups),
+                engine.clock(iteration, turn // groups),
             )
             return [jax.vmap(pack)(choice), after][: 1 + len(memory)]
 
@@ -180,14 +195,13 @@ class Stepper:
             )
             return jax.tree.leaves(state), tally
 
-        obs = engine.spec.obs.zeros(engine.lanes)
-        acting = Program(
-            act, self.device, leaves[: self._policy_size], self._memory, obs, self._header
-        )
+        obs, policy = engine.spec.obs.zeros(lanes), leaves[: self._policy_size]
+        acting = Program(act, self.device, policy, self._memory[0], obs, self._header)
         act_later = acting.compile()
-        flag, reward = np.zeros(engine.lanes, bool), np.zeros(engine.lanes, np.float32)
+        flag, reward = np.zeros(lanes, bool), np.zeros(lanes, np.float32)
+        lead = engine.schedule.rollout, engine.lanes
         self._blank_rows = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((engine.schedule.rollout, *x.shape), x.dtype),
+            lambda x: jax.ShapeDtypeStruct((*lead, *x.shape[1:]), x.dtype),
             Row(obs, acting.shapes[0], reward, obs, flag, flag, flag),
         )
         args = leaves, self._tally, self._blank_rows, self._header

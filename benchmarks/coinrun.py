@@ -1,0 +1,50 @@
+"""How well CoinRun is learned on a CPU. See docs/benchmarks.md. Tuning used seeds below 100."""
+
+import argparse
+import tempfile
+
+from speed import ours
+
+import canter
+from canter.analysis.blind import best_blind
+from canter.envs.sources import EnvOptions
+
+EPISODES = 4000
+
+
+def blind() -> None:
+    score, cycle = best_blind("CoinRun-v0", EnvOptions(), 20_000, trials=400)
+    print(f"best blind policy: {score}\n{cycle.round(2)}")
+
+
+def trained(flags: str) -> None:
+    run = ours(f"ppo CoinRun-v0 --device cpu --seed 1000 {flags}", f"--episodes {EPISODES}")
+    low, high = run["eval"]["success_interval"]
+    print(
+        f"{run['steps']:,} steps, {run['process_seconds']:.0f} s in all, "
+        f"{run['steps_per_second']:,.0f} steps/s: {run['eval']['success_rate']:.1%} "
+        f"({low:.1%} to {high:.1%}) of unseen levels"
+    )
+
+
+def gap() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"steps": 1_000_000, "seed": 1000, "eval_every": 0, "out": args.out or folder}
+        print(canter.study("ppo", "CoinRun-v0", levels=[20, 200, 0], seeds=2, **settings))
+
+
+ROWS = {
+    "blind": blind,
+    "preset": lambda: trained(""),
+    "blank": lambda: trained("--set env.view=blank"),
+    "gap": gap,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}; by default all")
+    parser.add_argument("--out", help="where to keep the study")
+    args = parser.parse_args()
+    for row in args.rows or ROWS:
+        print(row, flush=True)
+        ROWS[row]()

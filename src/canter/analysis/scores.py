@@ -1,0 +1,83 @@
+"""The result of an evaluation."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from canter.analysis.statistics import mean_of, share_of
+from canter.envs.protocols import Protocol
+
+
+@dataclass(frozen=True)
+class Score:
+    """On a game with levels, this describes unseen ones, and `train` those of training."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    deterministic: bool  # whether actions were greedy
+    successes: np.ndarray | None = None  # if the environment reports them
+    protocol: Protocol = field(default_factory=Protocol)
+    train: "Score | None" = None
+
+    @property
+    def episodes(self) -> int:
+        return len(self.returns)
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% confidence interval of the mean."""
+        return mean_of(self.returns).interval
+
+    @property
+    def success_rate(self) -> float | None:
+        return None if self.successes is None else float(self.successes.mean())
+
+    @property
+    def success_interval(self) -> tuple[float, float] | None:
+        return None if self.successes is None else share_of(self.successes).interval
+
+    @property
+    def normalized(self) -> float | None:
+        """The mean on the benchmark's own scale of 0 to 1, if it has one."""
+        ends = self.protocol.score_range
+        return None if ends is None else (self.mean - ends[0]) / (ends[1] - ends[0])
+
+    def to_json(self) -> dict[str, Any]:
+        names = "mean interval episodes success_rate success_interval normalized"
+        data = {name: getattr(self, name) for name in names.split()} | {
+            "actions": self._actions,
+            "protocol": self.protocol.facts or None,
+            "train": self.train and self.train.to_json(),
+        }
+        return {name: value for name, value in data.items() if value is not None}
+
+    def metrics(self, prefix: str = "eval") -> dict[str, float]:
+        """As a run logs it."""
+        values = {"return": self.mean, "success": self.success_rate, "normalized": self.normalized}
+        row = {f"{prefix}_{name}": value for name, value in values.items() if value is not None}
+        of_training = self.train.metrics("eval_train") if self.train else {}
+        return row | of_training | {"eval_episodes": self.episodes}
+
+    def __str__(self) -> str:
+        how = f"over {self.episodes} episodes, with {self._actions} actions"
+        if self.train is None:
+            return f"{self._figures} {how}"
+        return f"{self._figures} on unseen levels, {how}; {self.train._figures} on training levels"
+
+    @property
+    def _figures(self) -> str:
+        text = "{:.6g} (95% interval {:.6g} to {:.6g})".format(*mean_of(self.returns))
+        if self.normalized is not None:
+            text += f", normalised {self.normalized:.3f}"
+        if self.successes is not None:
+            text += ", success {:.1%} ({:.1%} to {:.1%})".format(*share_of(self.successes))
+        return text
+
+    @property
+    def _actions(self) -> str:
+        return "greedy" if self.deterministic else "sampled"
