@@ -45,7 +45,7 @@ def test_presets_suit_the_view_and_the_papers_are_there_by_name():
     def plan(env, **given):
         return Plan.resolve("ppo", env, given)
 
-    assert plan("CoinRun-v0").agent.hidden == ()
+    assert plan("CoinRun-v0").agent.hidden == (128,)
     assert plan("canter/CoinRun-v0", env_kwargs={"view": "symbolic"}).agent.hidden == (128, 128)
     assert plan("CoinRun-v0", preset="gpu").agent.encoder == "patch_pooled"
     assert plan(MAZE, preset="Paper").agent.memory == "lstm"

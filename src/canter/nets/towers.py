@@ -48,12 +48,10 @@ def residual(net: "Pass", x: Array) -> Array:
 
 def patch(net: "Pass", x: Array) -> Array:
     """Patches that do not overlap, so that each layer is one matrix product."""
-    import os
-
-    plan = eval(os.environ.get("PLAN", "[(32,4,4),(64,2,2),(64,2,2),128]"))
-    for i, (w, k, s) in enumerate(plan[:-1]):
-        x = relu(net.conv(x, w, k, stride=s, shift=0 if i else -0.5))
-    return relu(net.dense(x, plan[-1]))
+    x = relu(net.conv(x, 32, 4, stride=4, shift=-0.5))
+    x = relu(net.conv(x, 64, 2, stride=2))
+    x = relu(net.conv(x, 64, 2, stride=2))
+    return relu(net.dense(x, 128))
 
 
 def patch_pooled(net: "Pass", x: Array) -> Array:
