@@ -18,7 +18,7 @@ def blind() -> None:
 
 
 def trained(flags: str) -> None:
-    run = ours(f"ppo CoinRun-v0 --device cpu --seed 1000 {flags}", f"--episodes {EPISODES}")
+    run = ours(f"ppo CoinRun-v0 --device cpu --seed 1001 {flags}", f"--episodes {EPISODES}")
     low, high = run["eval"]["success_interval"]
     print(
         f"{run['steps']:,} steps, {run['process_seconds']:.0f} s in all, "
@@ -29,7 +29,7 @@ def trained(flags: str) -> None:
 
 def gap() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"steps": 1_000_000, "seed": 1000, "eval_every": 0, "out": args.out or folder}
+        settings = {"steps": 600_000, "seed": 1000, "eval_every": 0, "out": args.out or folder}
         print(canter.study("ppo", "CoinRun-v0", levels=[20, 200, 0], seeds=2, **settings))
 
 

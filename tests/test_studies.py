@@ -33,7 +33,10 @@ def test_training_from_pixels_reports_success_on_both_kinds_of_level(run):  # no
     assert scored["mean"] == pytest.approx(10 * scored["success_rate"])
     assert scored["train"]["protocol"]["level_seeds"] == [0, 4]
     assert scored["protocol"]["level_seeds"] == [2**31, 2**32 - 1]
-    assert canter.load("run").spec.overlay == (13, 26)
+    policy = canter.load("run/policy.safetensors")
+    assert policy.spec.overlay == (13, 26)
+    again = canter.evaluate(policy, "canter/CoinRun-v0", 8, time_limit=60)
+    assert json.loads(json.dumps(again.to_json())).items() <= scored.items()
 
 
 def test_test_levels_cannot_be_trained_on():
@@ -124,6 +127,7 @@ def test_a_study_resumes_grows_and_never_mixes_settings(run, monkeypatch):  # no
     assert Image.open("study/study.png").size == (960, 660)
     assert run("eval study/levels-2_none --episodes 10")["train"]["episodes"] == 20
     assert "gamma=0.99, not 0.5" in run(f"{line} --gamma 0.5", 2)["error"]
+    assert "time_limit=20, not None" in run(line.replace(" --time-limit 20", ""), 2)["error"]
 
 
 def test_intervals_are_over_seeds_and_labels_stay_text():

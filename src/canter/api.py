@@ -14,6 +14,7 @@ from canter.core.errors import SettingError
 from canter.core.parsing import coerce
 from canter.core.policy import Policy
 from canter.core.settings import Count, Natural
+from canter.envs.protocols import as_in_training
 from canter.envs.sources import EnvOptions, open_env
 from canter.jobs import Job
 from canter.run import Report, load_policy
@@ -93,12 +94,14 @@ def evaluate(
 
     Actions are as the task's published protocol has them: sampled on CoinRun and Procgen, and
     otherwise greedy. On those two, the score is of unseen levels, with `train` beside it.
+    A benchmark that the policy was trained on keeps the `env_kwargs` that it had then.
     """
     if not isinstance(policy, Policy | str | PathLike):
         raise SettingError(f"evaluate needs a canter policy or a run, not {type(policy).__name__}.")
     policy = policy if isinstance(policy, Policy) else load(policy)
     episodes, seed = coerce("episodes", episodes, Count), coerce("seed", seed, Natural)
     making = EnvOptions(**{"frame_stack": policy.spec.stack, **options})
+    making = making.replace(env_kwargs=as_in_training(policy.spec.origin, env) | making.env_kwargs)
     with scoring(env, making, episodes, seed, deterministic, device) as score:
         return score(policy)
 

@@ -17,6 +17,7 @@ from canter.core.interrupts import Interrupts
 from canter.core.policy import Policy
 from canter.core.seeds import derive_seed
 from canter.core.spec import Spec
+from canter.envs.protocols import origin_of
 from canter.envs.sources import is_free
 from canter.io.checkpoints import Checkpoint
 from canter.io.folder import Folder
@@ -71,7 +72,8 @@ class Loop:
         plan, env, options = self.plan, self._env, self.plan.options
         stack = options.frame_stack or 1 if isinstance(env, Env) else env.stack
         spaces = env.observation_space, env.action_space
-        spec = plan.agent.spec(*spaces, stack=stack, overlay=plan.protocol.overlay)
+        origin = origin_of(plan.env, options.env_kwargs)
+        spec = plan.agent.spec(*spaces, stack=stack, overlay=plan.protocol.overlay, origin=origin)
         lanes = env.num_envs if isinstance(env, HostEnv) else options.num_envs
         engine = Engine.of(
             plan.agent, plan.addons, spec, lanes or plan.agent.usual_envs, options.steps
@@ -100,9 +102,9 @@ class Loop:
                     "eval_every needs simulators apart from the training ones, and canter makes "
                     "none unasked. Allow one more with eval_envs=1."
                 )
-        kwargs = {name: x for name, x in options.env_kwargs.items() if name != "split"}
-        kwargs = kwargs if self.plan.protocol.has_levels else options.env_kwargs
-        lanes = options.eval_envs or (None if self.plan.protocol.has_levels else 4)
+        levels = self.plan.protocol.has_levels
+        kwargs = {n: x for n, x in options.env_kwargs.items() if not (levels and n == "split")}
+        lanes = options.eval_envs or (None if levels else 4)
         apart = options.replace(num_envs=lanes, env_groups=1, env_kwargs=kwargs)
         assert options.eval_episodes is not None
         episodes, device = options.eval_episodes, options.device
@@ -174,11 +176,8 @@ class Loop:
             self._require_finite(math.isfinite(value) for row in rows for value in row.values())
             for row, score in zip(rows, scores, strict=False):
                 row |= score.metrics()
-                if score.train and score.successes is not None:
-                    self._progress.say(
-                        f"At {runner.steps:,} steps, success is {score.train.success_rate:.1%} on "
-                        f"training levels and {score.success_rate:.1%} on unseen ones"
-                    )
+                if score.train:
+                    self._progress.say(f"At {runner.steps:,} steps: {score.brief}")
             for keeper, row in zip(self._keepers, rows, strict=True):
                 keeper.log(row)
             self._logged = runner.steps

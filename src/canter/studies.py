@@ -29,7 +29,8 @@ from canter.sweeps import Arm, arms_of
 Episodes = Annotated[int, Range(2)]  # one would have no interval
 DESIGN, RESULTS, PLOT = "study.json", "results.json", "study.png"
 # These settings do not change what a run learns, so they may differ between sittings.
-INCIDENTAL = {"device", "log_every", "checkpoint_every", "keep_checkpoints", "seed", "seeds"}
+INCIDENTAL = {"seed", "seeds", "device", "log_every", "checkpoint_every", "keep_checkpoints"}
+INCIDENTAL |= {"eval_every", "eval_episodes", "eval_envs"}
 
 
 @dataclass(frozen=True)
@@ -136,9 +137,7 @@ def _score(plan: Plan, episodes: int, progress: bool) -> dict[str, Any]:
             return score(job.runs[0].policy).to_json()
 
     assert plan.out is not None
-    steps = Folder(plan.out).checkpoints.steps
-    asked = {"episodes": episodes, "budget": plan.options.steps}
-    return _kept(plan.out / "score.json", asked, train_and_score, lambda: max(steps(), default=0))
+    return _kept(plan.out / "score.json", {"episodes": episodes}, train_and_score)
 
 
 def _blind(plan: Plan, episodes: int) -> dict[str, Any]:
@@ -147,13 +146,11 @@ def _blind(plan: Plan, episodes: int) -> dict[str, Any]:
     return score.to_json() | {"cycle": cycle.round(3).tolist()}
 
 
-def _kept(
-    path: Path, asked: Any, work: Callable[[], Any], version: Callable[[], int] = int
-) -> dict[str, Any]:
-    """The result of `work`, which is done again only if what was asked, or of what, has changed."""
+def _kept(path: Path, asked: Any, work: Callable[[], Any]) -> dict[str, Any]:
+    """The result of `work`, which is done again only if what was asked has changed."""
     found = _read(path) if path.exists() else {}
-    if found.get("asked") != [asked, version()]:
-        found = {"score": work(), "asked": [asked, version()]}
+    if found.get("asked") != asked:
+        found = {"score": work(), "asked": asked}
         _write(path, found)
     return found["score"]
 
@@ -168,7 +165,8 @@ def _claim(path: Path, arms: Sequence[Arm], seeds: Sequence[int], episodes: int)
     for arm, plan in zip(arms, plans, strict=True):
         for run in (path / arm.name).glob("seed-*/run.json"):
             before, now = _essence(Folder(run.parent).read_settings()), _essence(plan)
-            for name in (name for name in now if now[name] not in (before.get(name), None)):
+            now["num_envs"] = now["num_envs"] or before["num_envs"]  # a run stores the count it got
+            for name in (name for name in now if now[name] != before.get(name, now[name])):
                 raise SettingError(
                     f"{run.parent} was trained with {name}={before.get(name)}, not {now[name]}. "
                     "Use the same settings, or another folder."

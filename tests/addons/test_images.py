@@ -10,6 +10,7 @@ from scipy import signal
 import canter
 from canter.core.hashing import mix
 from canter.core.noise import Dice
+from canter.ops.distributions import Hybrid
 from tests.spy import train, weights
 from tests.test_conformance import small
 
@@ -98,7 +99,7 @@ def test_netrand_adds_feature_matching_with_no_gradient_through_the_clean_side()
         return 0 * addon(lambda out: scale * out["obs"], {"obs": FRAMES}, spec, TRAINING).sum()
 
     random = seen(addon)
-    assert jax.grad(nothing)(1.0) == pytest.approx(
+    assert jax.jit(jax.grad(nothing))(1.0) == pytest.approx(
         3 * 2 * np.mean((random - FRAMES) * random), 1e-3
     )
 
@@ -157,7 +158,7 @@ NOISY = {
 }
 
 
-@pytest.mark.parametrize("backend", ["native", "gymnasium"])
+@pytest.mark.parametrize("backend", [pytest.param("native", marks=pytest.mark.slow), "gymnasium"])
 def test_ppos_first_ratio_is_one_under_every_kind_of_noise(backend):
     agent = canter.PPO(rollout=4, epochs=1, minibatches=1, learning_rate=0.01, memory="lstm")
     run = train(agent, Tinted(), num_envs=4, steps=160, backend=backend, log_every=16, **NOISY)
@@ -177,7 +178,9 @@ class Steered(Tinted):
         return upright, canter.Step(self.reset(key)[1], -jnp.abs(action[0] - upright), True)
 
 
-@pytest.mark.parametrize(("name", "env"), [("dqn", Tinted()), ("sac", Steered())])
+@pytest.mark.parametrize(
+    ("name", "env"), [("dqn", Tinted()), pytest.param("sac", Steered(), marks=pytest.mark.slow)]
+)
 def test_replay_methods_take_them_and_the_trained_policy_is_one_function(name, env):
     run = train(small(name, batch_size=8, warmup=8), env, steps=64, num_envs=2, **NOISY)
     policy, space = canter.load(run), env.observation_space
@@ -194,8 +197,6 @@ def test_replay_methods_take_them_and_the_trained_policy_is_one_function(name, e
 
 
 def test_views_average_probabilities():
-    from canter.ops.distributions import Hybrid
-
     actions = canter.Spec(Box(0, 1), Dict(a=Discrete(2), b=Discrete(3))).actions
     chances = np.array([[[0.9, 0.1, 0.2, 0.2, 0.6]], [[0.3, 0.7, 0.6, 0.2, 0.2]]])
     none = jnp.zeros((2, 1, 0))

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import canter
-from canter.core.device import choose_device, gpu_helps
+from canter.core.device import Program, choose_device, gpu_helps
 from canter.loop import Loop
 from tests.spy import train
 
@@ -69,3 +69,12 @@ def test_a_program_that_turned_on_64_bits_can_train(backend):
 run = canter.train("ppo", "Pendulum-v1", steps=1, memory="gru", num_envs=2, backend="{backend}")
 print(canter.evaluate(canter.load(run), "Pendulum-v1", 2).episodes)"""
     assert fresh(code, JAX_ENABLE_X64="1") == "2"
+
+
+def test_a_program_whose_working_memory_cannot_fit_is_refused():
+    def sorted_table(x):
+        return jax.numpy.sort(jax.numpy.outer(x, x), axis=0)[5]
+
+    program = Program(sorted_table, jax.devices("cpu")[0], jax.ShapeDtypeStruct((10**6,), "f4"))
+    with pytest.raises(canter.SettingError, match="GB of working memory"):
+        program.compile().result()

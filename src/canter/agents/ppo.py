@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
+from functools import partial
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -92,6 +93,7 @@ class PPO(NeuralAgent):
     epochs: Count = 10
     minibatches: Count = 16
     gae_lambda: Share = 0.95
+    value_lambda: Share | None = None  # of the critic's targets, if not `gae_lambda`
     clip_range: Scheduled = 0.2
     entropy_weight: Scheduled = 0.0
     value_weight: Weight = 0.5
@@ -145,12 +147,12 @@ class PPO(NeuralAgent):
             return model.value(steps.next_obs, model(steps.obs, steps.memory)[1])
 
         value = batch.extras["value"] if model.spec.images else model.value(batch.obs, batch.memory)
-        advantage = gae(batch, value, next_values(batch, value, ahead), self.gamma, self.gae_lambda)
-        targets = state.targets.add(value + advantage)
+        estimate = partial(gae, batch, value, next_values(batch, value, ahead), self.gamma)
+        advantage = estimate(self.gae_lambda)
+        target = value + (advantage if self.value_lambda is None else estimate(self.value_lambda))
+        targets = state.targets.add(target)
         unit = targets.magnitude() if self.scale_values else jnp.float32(1)
-        data = into_sequences(
-            (batch, advantage, value / unit, (value + advantage) / unit), self.span
-        )
+        data = into_sequences((batch, advantage, value / unit, target / unit), self.span)
 
         def descend(carry: tuple[ActorCritic, Any], index: Array) -> tuple[Any, Metrics]:
             minibatch = jax.tree.map(lambda leaf: leaf[:, index], data)

@@ -1,6 +1,6 @@
 """The result of an evaluation."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,17 @@ class Score:
         if self.train is None:
             return f"{self._figures} {how}"
         return f"{self._figures} on unseen levels, {how}; {self.train._figures} on training levels"
+
+    @property
+    def brief(self) -> str:
+        """The success rate, or else the mean, on each kind of level."""
+        if self.train:
+            return (
+                f"{replace(self, train=None).brief} unseen, {self.train.brief} on training levels"
+            )
+        if self.successes is None or self.protocol.score_range:
+            return "return {:.3g} ({:.3g} to {:.3g})".format(*mean_of(self.returns))
+        return "success {:.0%} ({:.0%} to {:.0%})".format(*share_of(self.successes))
 
     @property
     def _figures(self) -> str:

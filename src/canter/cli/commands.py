@@ -21,6 +21,7 @@ from canter.core.parsing import coerce, literal, plain_name
 from canter.core.settings import Count, Natural
 from canter.envs import procgen
 from canter.envs.builtin import BUILTINS
+from canter.envs.protocols import as_in_training
 from canter.envs.sources import EnvOptions, opened
 from canter.io.folder import Folder
 from canter.presets import presets
@@ -138,7 +139,7 @@ def _evaluate_one(args: Namespace, path: Path, stored: dict[str, Any]) -> Result
     env = args.env or stored_env(stored, args.trust)
     if env is None:
         raise SettingError(f"{path} names no environment. Give one with --env.")
-    kept = {"frame_stack": policy.spec.stack}
+    kept = {"frame_stack": policy.spec.stack, "env_kwargs": as_in_training(policy.spec.origin, env)}
     if stored and (not args.env or stored["env"] in (env, {CODE: env})):  # made as in training
         names = ("backend", "env_kwargs", "wrappers", "time_limit", "step_timeout")
         kept |= {name: stored["options"][name] for name in names}

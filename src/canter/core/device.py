@@ -107,13 +107,24 @@ class Program:
             lambda info: jax.ShapeDtypeStruct(info.shape, info.dtype), self._traced.out_info
         )
 
-    def compile(self, optimise: bool = True) -> "Future[Any]":
-        options = CPU_OPTIONS if optimise else {"xla_backend_optimization_level": 0}
+    def compile(self, optimise: bool = True, split_loops: bool = True) -> "Future[Any]":
+        """`split_loops` lets a CPU share each loop between its cores, which pays for long ones."""
+        options: dict[str, Any] = CPU_OPTIONS if optimise else {"xla_backend_optimization_level": 0}
+        if not split_loops:
+            options = options | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
         with jax.default_device(self._device):
             lowered = self._traced.lower()
         threads = ThreadPoolExecutor(1)
-        compiled = threads.submit(
-            lowered.compile, options if self._device.platform == "cpu" else {}
-        )
+        compiled = threads.submit(self._fitting, lowered, options)
         threads.shutdown(wait=False)
+        return compiled
+
+    def _fitting(self, lowered: Any, options: dict[str, Any]) -> Any:
+        compiled = lowered.compile(options if self._device.platform == "cpu" else {})
+        needed = compiled.memory_analysis().temp_size_in_bytes
+        if needed > 2**28 and needed > (free := free_bytes(self._device)):
+            raise SettingError(
+                f"An update needs {needed / 1e9:,.1f} GB of working memory, but {free / 1e9:,.1f} "
+                "GB is free. Use smaller minibatches, smaller networks or a shorter rollout."
+            )
         return compiled

@@ -66,8 +66,6 @@ class Image:
 
 def _evident_layout(frame: tuple[int, ...]) -> str | None:
     """Channels lie at the one end that leaves a square, or else is far shorter than the rest."""
-    if len(frame) < 3:
-        return None
     first, middle, last = frame
     for channels_first, channels_last in [
         (middle == last, first == middle),

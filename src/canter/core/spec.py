@@ -21,6 +21,7 @@ class Spec:
 
     `image_layout` is the order of every image's axes, or of each by name; by default their shapes
     tell. `overlay` is the rows and columns at an image's top left that show gauges, not the scene.
+    `origin` is a benchmark's id and the options that training gave it, which scoring starts from.
     """
 
     def __init__(
@@ -31,11 +32,12 @@ class Spec:
         action_range: tuple[float, float] | None = None,
         image_layout: str | Mapping[str, str | None] | None = None,
         overlay: Sequence[int] = (0, 0),
+        origin: Mapping[str, Any] | None = None,
     ) -> None:
         self.obs = Observations(observation_space)
         self.actions = Actions(action_space, action_range)
         self.stack, self.action_range = stack, action_range
-        self.overlay = (overlay[0], overlay[1])
+        self.overlay, self.origin = (overlay[0], overlay[1]), dict(origin or {})
         self.images = {
             field.name: Image.of(
                 field,
@@ -43,7 +45,7 @@ class Spec:
                 image_layout[field.name] if isinstance(image_layout, Mapping) else image_layout,
             )
             for field in self.obs.fields
-            if field.kind == "image"
+            if field.kind == "image" and len(field.shape) - (stack > 1) >= 2
         }
         sizes = self.actions.sizes
         flags = sum(math.prod(f.shape) for f in self.obs.fields if f.kind == "mask") // stack
@@ -99,13 +101,14 @@ class Spec:
             "action_range": self.action_range and list(self.action_range),
             "image_layouts": {name: image.layout for name, image in self.images.items()},
             "overlay": list(self.overlay),
+            "origin": self.origin,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         spaces = [space_from_json(data[name]) for name in ("observation_space", "action_space")]
-        images = data.get("image_layouts"), data.get("overlay", (0, 0))
-        return cls(spaces[0], spaces[1], data["stack"], data["action_range"], *images)
+        facts = data.get("image_layouts"), data.get("overlay", (0, 0)), data.get("origin")
+        return cls(spaces[0], spaces[1], data["stack"], data["action_range"], *facts)
 
     def require_fit(self, observation_space: Space, action_space: Space) -> None:
         """Refuse an environment on which a policy for this task would mean something else."""

@@ -80,7 +80,8 @@ class Vector(VectorEnv):
         compiled = first.compile()
         actions = _conform(self.action_space, create_empty_array(env.action_space, num_envs))
         args = first.shapes[0], np.zeros(num_envs, bool), actions, words
-        self._step = Program(step, device, *args, donate=0).compile().result()
+        stepping = Program(step, device, *args, donate=0)
+        self._step = stepping.compile(split_loops=num_envs > 64).result()
         self._reset = compiled.result()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:

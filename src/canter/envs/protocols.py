@@ -21,7 +21,7 @@ class Protocol:
 
 def family_of(env: Any) -> str | None:
     """`CoinRun`, `Procgen` or `Atari`, for the ids of those."""
-    name = env.strip().removeprefix("canter/") if isinstance(env, str) else ""
+    name = _plain(env)
     if name in BUILTINS and name.startswith("CoinRun"):
         return "CoinRun"
     if procgen.PATTERN.fullmatch(name):
@@ -33,17 +33,29 @@ def family_of(env: Any) -> str | None:
 def protocol_of(env: Any, kwargs: dict[str, Any], time_limit: int | None = None) -> Protocol:
     family = family_of(env)
     if family == "CoinRun":
-        game: Any = BUILTINS[env.strip().removeprefix("canter/")].maker(**kwargs)
+        game: Any = BUILTINS[_plain(env)].maker(**kwargs)
         facts = game.options.to_json() | _seeds(game.options.seeds)
         return Protocol(True, True, game.overlay, facts=facts, undrawn={"view": "blank"})
     if family == "Procgen":
         options = procgen.ProcgenOptions(**kwargs)
         facts = options.to_json() | _seeds(options.seeds)
         overlay = (13, 26) if options.paint_vel_info else (0, 0)
-        return Protocol(True, True, overlay, procgen.score_range(env.strip()), facts)
+        return Protocol(True, True, overlay, procgen.score_range(_plain(env)), facts)
     if family == "Atari":
         return Protocol(facts=atari_options(kwargs, time_limit).to_json())
     return Protocol()
+
+
+def origin_of(env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What a policy remembers of the benchmark that it was trained on."""
+    facts = protocol_of(env, kwargs).facts
+    given = {name: facts[name] for name in kwargs if name in facts and name != "split"}
+    return {"env": _plain(env), "env_kwargs": given} if given else {}
+
+
+def as_in_training(origin: dict[str, Any], env: Any) -> dict[str, Any]:
+    """The options that a policy was trained with, if `env` is that benchmark."""
+    return origin["env_kwargs"] if origin.get("env") == _plain(env) else {}
 
 
 def atari_options(kwargs: dict[str, Any], time_limit: int | None) -> atari.AtariOptions:
@@ -53,3 +65,7 @@ def atari_options(kwargs: dict[str, Any], time_limit: int | None) -> atari.Atari
 
 def _seeds(seeds: range) -> dict[str, Any]:
     return {"level_seeds": [seeds[0], seeds[-1]]}
+
+
+def _plain(env: Any) -> str:
+    return env.strip().removeprefix("canter/") if isinstance(env, str) else ""
