@@ -3,7 +3,6 @@
 Each pair runs one side and then the other, each in a fresh process.
 """
 
-import argparse
 import json
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from speed import install_peers, ours, process, rates, summarise, theirs
+from speed import main, ours, process, rates, summarise, theirs
 
 EQUAL = "--preset no --encoder nature --hidden [] --learning-rate 2.5e-4 --entropy-weight 0.01"
 EQUAL += " --eval-every 0 --checkpoint-every 1e9"
@@ -166,16 +165,8 @@ ROWS = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}; by default all but gpu")
-    parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--peers", type=Path, help="a Python that has the peers already")
-    parser.add_argument("--job", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.job:
-        name, *words = args.job.split()
-        sys.exit(print(json.dumps(globals()[name](*words))))
-    peers = (args.peers or (Path() if args.rows == ["gpu"] else install_peers())).absolute()
-    for row in args.rows or [row for row in ROWS if row != "gpu"]:
-        print(row, flush=True)
-        ROWS[row](peers, args.pairs)
+    if sys.argv[1:2] == ["--job"]:  # canter's side of a pair
+        name, *words = sys.argv[2].split()
+        print(json.dumps(globals()[name](*words)))
+    else:
+        main(ROWS, __doc__)

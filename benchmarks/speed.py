@@ -126,14 +126,19 @@ ROWS = {
     "gpu": gpu,
 }
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}; by default all but gpu")
+
+def main(rows: dict[str, Callable[[Path, int], None]], about: str) -> None:
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("rows", nargs="*", help=f"of {', '.join(rows)}; by default all but gpu")
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--peers", type=Path, help="a Python that has the peers already")
     args = parser.parse_args()
     peers = (args.peers or (Path() if args.rows == ["gpu"] else install_peers())).absolute()
     print(f"Python {sys.version.split()[0]}, JAX {version('jax')}, {os.cpu_count()} cores")
-    for row in args.rows or [row for row in ROWS if row != "gpu"]:
+    for row in args.rows or [row for row in rows if row != "gpu"]:
         print(row, flush=True)
-        ROWS[row](peers, args.pairs)
+        rows[row](peers, args.pairs)
+
+
+if __name__ == "__main__":
+    main(ROWS, __doc__)

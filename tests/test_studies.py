@@ -11,7 +11,6 @@ import canter
 from canter import studies
 from canter.analysis import blind, generalization
 from canter.config import Plan
-from canter.presets import presets
 from canter.sweeps import arms_of
 from tests.cli.test_commands import run  # noqa: F401
 from tests.spy import train
@@ -20,7 +19,6 @@ MAZE = "CoinRunMaze-v0"
 TINY = "--preset no --hidden 8 --rollout 8 --epochs 1 --minibatches 1 --num-envs 4 --steps 64"
 
 
-@pytest.mark.quick
 def test_training_from_pixels_reports_success_on_both_kinds_of_level(run):  # noqa: F811
     line = "--num-envs 4 --steps 256 --set env.num_levels=5 --time-limit 60"
     trained = run(f"train ppo CoinRun-v0 {line} --eval-episodes 8 --out run")
@@ -57,12 +55,6 @@ def test_presets_suit_the_view_and_the_papers_are_there_by_name():
     assert paper.options.env_kwargs == {"num_levels": 200, "start_level": 5}
     with pytest.raises(canter.SettingError, match="Did you mean 'paper'"):
         plan("CoinRun-v0", preset="papers")
-    ids = {"CoinRun": "CoinRun-v0", "Procgen": "MazeHard-v0", "Atari": "ALE/Pong-v5"}
-    for method in ("ppo", "dqn"):
-        for name, table in presets(method).items():
-            env, _, variant = name.partition(" ")
-            found = Plan.resolve(method, ids.get(env, env), {"preset": variant or "cpu"})
-            assert found.with_evaluation().options.steps == table["steps"]
 
 
 def test_arms_are_read_as_people_type_them():

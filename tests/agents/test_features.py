@@ -187,10 +187,10 @@ def test_ppo_learns_from_the_probabilities_that_it_acted_with(backend):
     """With one gradient step a rollout, any drift in memory or statistics shows as KL."""
 
     class Checked(PPO):
-        def loss(self, model, batch, advantage, target, clock):
+        def loss(self, model, clock, batch, *rest):
             features, _ = model.actor.unroll(batch.obs, batch.memory[0, :, :64], batch.first)
             again = model.distribution(features, batch.obs).log_prob(batch.action)
-            loss, metrics = super().loss(model, batch, advantage, target, clock)
+            loss, metrics = super().loss(model, clock, batch, *rest)
             return loss, metrics | {"drift": jnp.abs(again - batch.extras["log_prob"]).max()}
 
     agent = Checked(

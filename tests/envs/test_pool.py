@@ -61,8 +61,9 @@ def test_every_lane_of_every_seed_has_its_own_repeatable_stream():
     assert len({*starts(0, 0), *starts(1, 0)}) == 16
 
 
-@pytest.mark.parametrize(("pause", "in_workers"), [(0, False), (0.003, True)])
-def test_slow_simulators_go_to_workers_by_default(pause, in_workers):
+@pytest.mark.parametrize(("pause", "in_workers"), [(0, False), (0.06, True)])
+def test_slow_simulators_go_to_workers_by_default(pause, in_workers, monkeypatch):
+    monkeypatch.setattr("canter.envs.sources.SLOW_STEP", 0.05)  # beyond a busy machine's delays
     with canter.make_envs(partial(Licensed, "ledger", pause), 3) as envs:
         assert [envs.call(i, "pid") != os.getpid() for i in range(3)] == [in_workers] * 3
     assert (licences().max(), licences()[-1]) == (3, 0)
@@ -134,7 +135,7 @@ def test_closing_ends_a_hung_worker(monkeypatch):
     monkeypatch.setattr(worker, "GRACE", 0.1)
     envs = canter.make_envs(partial(Faulty, "hang", at=1), 1, workers=1)
     envs.reset(0)
-    envs._groups[0].send("step", [0])
+    envs._hosts[0].send("step", [0])
     time.sleep(0.2)
     (child,) = (p for p in psutil.Process().children() if "canter.envs.worker" in str(p.cmdline()))
     envs.close()

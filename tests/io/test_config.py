@@ -71,9 +71,12 @@ def test_an_agent_is_taken_as_it_is():
         assert (plan.agent, plan.addons) == (canter.PPO(), ())
 
 
-@pytest.mark.parametrize(("method", "env"), [(m, env) for m in METHODS for env in presets(m)])
-def test_presets_resolve_and_survive_json(method, env):
-    plan = Plan.resolve(method, env, {})
+@pytest.mark.parametrize(("method", "name"), [(m, name) for m in METHODS for name in presets(m)])
+def test_presets_resolve_and_survive_json(method, name):
+    ids = {"CoinRun": "CoinRun-v0", "Procgen": "MazeHard-v0", "Atari": "ALE/Pong-v5"}
+    env, _, variant = name.partition(" ")
+    plan = Plan.resolve(method, ids.get(env, env), {"preset": variant or True})
+    assert plan.with_evaluation().options.steps == presets(method)[name]["steps"]
     assert plan.agent != METHODS[method]()
     assert Plan.from_json(json.loads(json.dumps(plan.to_json())), {}, trust=False) == plan
 

@@ -83,9 +83,9 @@ def _search(score: Any, actions: int, trials: int) -> list[np.ndarray]:
 
     for action in sure:
         attempt(0.7 * action[None] + 0.3 / actions)
-    favourite = sure[tried[0][1].argmax()]
-    for action in sure:
-        attempt(0.98 * np.stack([favourite, action]) + 0.02 / actions)
+    favourite = tried[0][1].argmax()
+    for action in np.delete(sure, favourite, axis=0):
+        attempt(0.98 * np.stack([sure[favourite], action]) + 0.02 / actions)
     pair = next(cycle for _, cycle in tried if len(cycle) == 2)
     for holds in itertools.product((1, 2, 4), repeat=2):
         attempt(np.repeat(pair, holds, axis=0))

@@ -108,10 +108,10 @@ class Evaluator:
         return [episode for lane in results for episode in lane]
 
     def _fused(self, policy: Policy, env: Env) -> np.ndarray:
-        leaves, structure = jax.tree.flatten(policy.pure)
+        leaves, structure = jax.tree.flatten(jax.tree.map(np.asarray, policy.pure))
         if self._play is None:
             weights = sum(leaf.size for leaf in leaves)
-            self._on = device = choose_device(self._device, lambda: gpu_helps(weights, 0))
+            device = choose_device(self._device, lambda: gpu_helps(weights, 0))
             costly = device.platform == "cpu" and (env.costly_reset or policy.spec.images)
             lanes = min(self._episodes, IMAGE_LANES if costly else MOST_LANES)
             game = Game(env, policy.spec, self._episodes, lanes, self._deterministic)
@@ -120,7 +120,7 @@ class Evaluator:
                 lambda x, w: game(jax.tree.unflatten(structure, x), w), device, leaves, self._words
             )
             self._play = play.compile().result()
-        results, endless, stuck = self._play(jax.device_put(leaves, self._on), self._words)
+        results, endless, stuck = self._play(leaves, self._words)
         if endless:
             raise _endless()
         if stuck or not np.isfinite(np.asarray(results)[:, 0]).all():
