@@ -1,4 +1,4 @@
-"""The peers' side of each pair in speed.py and pixels.py. Runs in the peers' own environment.
+"""The peers' side of each pair in the other benchmarks. Runs in the peers' own environment.
 
 Usage: python peer_jobs.py JOB. Prints one JSON object.
 """
@@ -6,6 +6,7 @@ Usage: python peer_jobs.py JOB. Prints one JSON object.
 import json
 import sys
 import time
+import timeit
 
 
 def rejax_ppo() -> dict[str, float]:
@@ -167,6 +168,63 @@ def sb3_procgen(seed: str) -> dict[str, float]:
         fresh = sb3_on_envpool("coinrun", split, 1 + int(seed))
         result[split] = float(np.mean(evaluate_policy(model, fresh, 512, deterministic=False)[0]))
     return result
+
+
+def sb3_predict(method: str, env: str) -> dict[str, float]:
+    import stable_baselines3
+    import torch
+
+    torch.set_num_threads(1)
+    model = getattr(stable_baselines3, method.upper())("MlpPolicy", env)
+    obs = model.env.reset()[0]
+    times = timeit.repeat(lambda: model.predict(obs, deterministic=True), number=2000, repeat=5)
+    return {"seconds": min(times) / 2000}
+
+
+def sb3_search(seed: str) -> dict[str, float]:
+    """32 trials over canter's default space for PPO, pruned alike, then two fresh seeds."""
+    import numpy as np
+    import optuna
+    import torch
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    torch.set_num_threads(1)
+    first, made = int(seed), []
+
+    def scores(trial, seed, checks):
+        model = PPO(
+            "MlpPolicy",
+            make_vec_env("CartPole-v1", 8, seed),
+            trial.suggest_float("learning_rate", 3e-5, 1e-2, log=True),
+            gamma=1 - trial.suggest_float("gamma", 0.001, 0.1, log=True),
+            gae_lambda=1 - trial.suggest_float("gae_lambda", 0.01, 0.3, log=True),
+            clip_range=trial.suggest_float("clip_range", 0.1, 0.4),
+            ent_coef=trial.suggest_float("entropy_weight", 1e-5, 0.05, log=True),
+            max_grad_norm=trial.suggest_float("max_grad_norm", 0.3, 5, log=True),
+            n_steps=32,
+            batch_size=256,
+            n_epochs=20,
+            seed=seed,
+        )
+        for check in range(1, checks + 1):
+            model.learn(25_000 * check // checks - model.num_timesteps, reset_num_timesteps=False)
+            yield evaluate_policy(model, make_vec_env("CartPole-v1", 20, 10_000), 20)[0]
+
+    def objective(trial):
+        for check, score in enumerate(scores(trial, first, 5)):
+            made.append(score)
+            trial.report(score, check)
+            if check < 4 and trial.should_prune():
+                raise optuna.TrialPruned
+        return score
+
+    sampler, pruner = optuna.samplers.TPESampler(seed=first), optuna.pruners.MedianPruner(5, 1)
+    study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
+    study.optimize(objective, 32)
+    fresh = [next(scores(study.best_trial, first + n, 1)) for n in (1, 2)]
+    return {"checks": len(made), "mean": float(np.mean(fresh))}
 
 
 def zoo(library: str, task: str) -> dict[str, float]:

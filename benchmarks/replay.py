@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 
 import canter
 from canter.core.device import Program, choose_device
-from canter.runners.engine import Engine, Tally, key_for, seed_table
+from canter.runners.engine import Engine, key_for, seed_table
 
 SIZES, BATCH, SEEDS = (10**4, 10**5, 10**6, 10**7), 256, seed_table(0)
 
@@ -33,7 +33,7 @@ def timer(capacity: int, learn: bool) -> Callable[[], float]:
         state = loop[0]
         new, count = rollout(state.replay, 1), state.replay.steps_written
         if learn:
-            return engine.learn(state, Tally.empty(), new, SEEDS, count)
+            return engine.learn(state, engine.empty_tally(), new, SEEDS, count)
         replay = ring.add(state.replay, new)
         batch = ring.sample(replay, key_for(SEEDS, "sample", count), BATCH, 1)
         return state._replace(replay=replay), batch

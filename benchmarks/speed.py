@@ -40,6 +40,7 @@ def install_peers() -> Path:
         "tqdm",
         "rich",
         "envpool",
+        "optuna",
     ]
     subprocess.run([*install, *peers, f"jax=={version('jax')}"], check=True)
     subprocess.run([*install, "--no-deps", "sbx-rl>=0.28"], check=True)  # it would hold JAX back

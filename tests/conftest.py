@@ -1,4 +1,6 @@
+import json
 import os
+import shlex
 import signal
 from pathlib import Path
 
@@ -25,3 +27,16 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def run(capfd):
+    """Run a command line in this process, and return its JSON."""
+    from canter.cli.main import main
+
+    def run(line, status=0):
+        capfd.readouterr()
+        assert main([*shlex.split(line), "--json"]) == status
+        return json.loads(capfd.readouterr().out)
+
+    return run

@@ -148,3 +148,31 @@ def noisy():
     print("hello from the simulator")
     os.write(1, b"and from its C library\n")
     return Counter()
+
+
+class Walk(gymnasium.Env):
+    """Five steps along a line, drawn as a bar. Its info tells of each step, and of the last."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 30}  # noqa: RUF012
+
+    def __init__(self, stride=1.0, label=""):
+        self.observation_space, self.action_space = Box(0, 5, (1,)), Discrete(2)
+        self.stride = stride
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.zeros(1, np.float32), {"gain": 1000}
+
+    def step(self, action):
+        self.time += 1
+        info = {"gain": self.stride * self.time**2, "body": {"mass": 7}}
+        if self.time == 5:
+            info |= {"distance": 5 * self.stride, "is_success": self.stride > 1}
+        return np.full(1, self.time, np.float32), float(action), self.time == 5, False, info
+
+    def render(self):
+        assert self.render_mode == "rgb_array"
+        picture = np.zeros((301, 255, 3), np.uint8)
+        picture[: 50 * self.time + 10] = 255, 128, 0
+        return picture

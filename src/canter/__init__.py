@@ -22,7 +22,8 @@ _HOMES = {  # __init__.pyi lists the same names, for type checkers
     "agents.replaying": "ReplayAgent",
     "agents.sac": "SAC",
     "analysis.scores": "Score",
-    "api": "evaluate iterate load make_envs resume train",
+    "analysis.sweep": "Sweep",
+    "api": "evaluate export iterate load make_envs play resume sweep train",
     "catalogue": "register",
     "core.actions": "Action",
     "core.agent": "Addon Agent Model",
@@ -32,9 +33,13 @@ _HOMES = {  # __init__.pyi lists the same names, for type checkers
     "core.policy": "Policy",
     "core.spec": "Spec",
     "core.types": "Schedule Trajectory",
+    "io.dashboards": "Dashboards",
+    "reports.writing": "Findings report",
     "run": "Interrupted Report Run Runs",
     "studies": "Study study",
     "trainer": "Trainer",
+    "tuning.search": "Search tune",
+    "viewing.stage": "Episode",
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
 __all__ = sorted(_MODULE_OF)

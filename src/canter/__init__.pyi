@@ -15,11 +15,15 @@ from canter.agents.ppo import PPO as PPO
 from canter.agents.replaying import ReplayAgent as ReplayAgent
 from canter.agents.sac import SAC as SAC
 from canter.analysis.scores import Score as Score
+from canter.analysis.sweep import Sweep as Sweep
 from canter.api import evaluate as evaluate
+from canter.api import export as export
 from canter.api import iterate as iterate
 from canter.api import load as load
 from canter.api import make_envs as make_envs
+from canter.api import play as play
 from canter.api import resume as resume
+from canter.api import sweep as sweep
 from canter.api import train as train
 from canter.catalogue import register as register
 from canter.core.actions import Action as Action
@@ -43,6 +47,9 @@ from canter.core.policy import Policy as Policy
 from canter.core.spec import Spec as Spec
 from canter.core.types import Schedule as Schedule
 from canter.core.types import Trajectory as Trajectory
+from canter.io.dashboards import Dashboards as Dashboards
+from canter.reports.writing import Findings as Findings
+from canter.reports.writing import report as report
 from canter.run import Interrupted as Interrupted
 from canter.run import Report as Report
 from canter.run import Run as Run
@@ -50,4 +57,7 @@ from canter.run import Runs as Runs
 from canter.studies import Study as Study
 from canter.studies import study as study
 from canter.trainer import Trainer as Trainer
+from canter.tuning.search import Search as Search
+from canter.tuning.search import tune as tune
 from canter.version import __version__ as __version__
+from canter.viewing.stage import Episode as Episode

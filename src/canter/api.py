@@ -1,6 +1,7 @@
-"""Training, loading and scoring."""
+"""Training, loading, scoring, exporting and watching."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from os import PathLike
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 
 from canter.analysis.evaluation import scoring
 from canter.analysis.scores import Score
-from canter.config import Plan
+from canter.analysis.sweep import Sweep, points_of
+from canter.config import Plan, flat_settings, flatten, is_id
 from canter.core.env import Env, HostEnv
 from canter.core.errors import SettingError
 from canter.core.parsing import coerce
@@ -16,9 +18,17 @@ from canter.core.policy import Policy
 from canter.core.settings import Count, Natural
 from canter.envs.protocols import as_in_training
 from canter.envs.sources import EnvOptions, open_env
+from canter.io.folder import Folder
 from canter.jobs import Job
-from canter.run import Report, load_policy
+from canter.progress import Progress
+from canter.run import Report, load_policy, stored_task
+from canter.shipping.export import export as write_onnx
+from canter.shipping.onnx_policy import OnnxPolicy
 from canter.studies import is_study, resume_study
+from canter.tuning.search import is_search, resume_search
+from canter.viewing.playing import Show
+from canter.viewing.playing import play as play_episodes
+from canter.viewing.stage import Episode
 
 Place = str | PathLike[str]
 
@@ -59,10 +69,12 @@ def iterate(
 
 
 def resume(run: Place, *, trust: bool = False, progress: bool = True, **changes: Any) -> Any:
-    """Continue a study, or a run to its step budget, or with `steps=` to a new one.
+    """Continue a study, a search, or a run to its step budget, or with `steps=` to a new one.
 
     Code that the run cannot import by name is passed again: `env=`, `network=`, `method=`, ...
     """
+    if is_search(Path(run)):
+        return resume_search(Path(run), changes, trust, progress)
     if is_study(Path(run)):
         return resume_study(Path(run), changes, trust, progress)
     job = Job(progress)
@@ -88,6 +100,7 @@ def evaluate(
     *,
     deterministic: bool | None = None,
     device: str = "auto",
+    measures: Sequence[str] | str = (),
     **options: Any,
 ) -> Score:
     """Score a policy on whole episodes that training has not seen. `options` are as in `train`.
@@ -95,15 +108,91 @@ def evaluate(
     Actions are as the task's published protocol has them: sampled on CoinRun and Procgen, and
     otherwise greedy. On those two, the score is of unseen levels, with `train` beside it.
     A benchmark that the policy was trained on keeps the `env_kwargs` that it had then.
+    `measures` are taken from each episode's `info`, as in ["distance", "sharpe:profit"].
     """
-    if not isinstance(policy, Policy | str | PathLike):
-        raise SettingError(f"evaluate needs a canter policy or a run, not {type(policy).__name__}.")
-    policy = policy if isinstance(policy, Policy) else load(policy)
+    policy, measures = _policy_of(policy), coerce("measures", measures, tuple[str, ...])
     episodes, seed = coerce("episodes", episodes, Count), coerce("seed", seed, Natural)
     making = EnvOptions(**{"frame_stack": policy.spec.stack, **options})
     making = making.replace(env_kwargs=as_in_training(policy.spec.origin, env) | making.env_kwargs)
-    with scoring(env, making, episodes, seed, deterministic, device) as score:
+    with scoring(env, making, episodes, seed, deterministic, device, measures) as score:
         return score(policy)
+
+
+def sweep(policy: Policy | Place, env: Any, over: Mapping[str, Any], **options: Any) -> Sweep:
+    """`evaluate` for each combination of the environment's arguments, as in {"g": [2, 10, 20]}."""
+    policy, points, fixed = _policy_of(policy), points_of(over), options.pop("env_kwargs", {})
+    return Sweep(points, [evaluate(policy, env, env_kwargs=fixed | p, **options) for p in points])
+
+
+def export(
+    policy: Policy | Place,
+    file: Place,
+    stochastic: bool = False,
+    *,
+    best: bool = False,
+    trust: bool = False,
+) -> dict[str, Any]:
+    """Write ONNX from raw observations to env-ready actions, and return its description.
+
+    It is greedy, or if `stochastic` it takes standard normal noise as an input.
+    """
+    ready, env = _policy_of(policy, best, trust), None
+    if not isinstance(policy, Policy) and (folder := Folder(Path(policy))).is_run():
+        # The file names the environment only if that takes no code, and no argument of the user's.
+        stored = flat_settings(folder.read_settings())
+        known = {f"env_kwargs.{name}" for name in as_in_training(ready.spec.origin, stored["env"])}
+        plain = {name for name in stored if name.startswith("env_kwargs.")} <= known
+        named = is_id(stored["env"]) and not (stored["wrappers"] or stored["time_limit"])
+        env = stored["env"] if plain and named else None
+    return write_onnx(ready, Path(file), stochastic, env)
+
+
+def play(
+    source: Policy | Place | None = None,
+    env: Any = None,
+    *,
+    best: bool = False,
+    trust: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> list[Episode]:
+    """Show a policy, a run or an ONNX file in a window, or with `out=` write a GIF or an MP4.
+
+    With no source, or an environment's id in its place, actions are random, or with `keyboard=True`
+    a person's. Other `settings` are `episodes`, `steps`, `seed`, `fps`, `deterministic`, `keys`,
+    `plot`, and those that make environments.
+    """
+    show = Show(**{name: settings.pop(name) for name in Show.hints() if name in settings})
+    path = None if isinstance(source, Policy | None) else Path(source).expanduser()
+    policy: Any = None
+    if source == "random" and env is not None:
+        path = None
+    elif path and path.suffix.lower() == ".onnx":
+        policy = OnnxPolicy(path)
+        env = policy.env if env is None and is_id(policy.env) else env
+        if show.deterministic is None:
+            show = show.replace(deterministic=not policy.stochastic)
+    elif path and env is None and not path.exists() and _names_env(source):
+        path, env = None, source
+    elif source is not None:
+        policy = _policy_of(source, best, trust)
+    if source is None and env is None:
+        raise SettingError("There is nothing to play. Give a run, an ONNX file or an environment.")
+    env, options = stored_task(path, policy and policy.spec, env, trust, flatten(settings))
+    return play_episodes(
+        policy, env, options, show, Progress("", 0, coerce("progress", progress, bool)).say
+    )
+
+
+def _names_env(text: Any) -> bool:
+    """Whether text that is no file's path is meant as an environment, and not a mistyped run."""
+    return isinstance(text, str) and bool(":" in text or re.search(r"-v\d+$", text))
+
+
+def _policy_of(given: Any, best: bool = False, trust: bool = False) -> Policy:
+    if not isinstance(given, Policy | str | PathLike):
+        raise SettingError(f"A canter policy or a run is needed, not {type(given).__name__}.")
+    return given if isinstance(given, Policy) else load(given, best, trust=trust)
 
 
 def make_envs(env: Any, num_envs: int = 1, **options: Any) -> HostEnv:

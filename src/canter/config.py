@@ -8,12 +8,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+from canter.analysis.measures import Measure, label_of
 from canter.catalogue import ADDONS, METHODS, class_from_json, class_to_json, look_up, name_of
 from canter.core.agent import Addon, Agent
 from canter.core.code import CODE, reference, require_trust
 from canter.core.errors import SettingError, unknown
 from canter.core.parsing import coerce, parse_call, plain_name
-from canter.core.settings import FIXED, Count, Natural, Settings
+from canter.core.settings import FIXED, Count, Natural, Settings, Weight
 from canter.envs.protocols import Protocol, protocol_of
 from canter.envs.sources import EnvOptions
 from canter.io.config_file import read_config
@@ -33,8 +34,41 @@ class Options(EnvOptions):
     eval_every: Natural | None = None  # by default never, or ten times on a game with levels
     eval_episodes: Count | None = None  # by default 20, or 200 on a game with levels
     eval_envs: Count | None = None  # further simulators that evaluation may create
+    measures: tuple[str, ...] = ()  # of each evaluated episode, from info, such as sum:cost
+    monitor: str = "return"  # or a measure: what is best, and what stopping and tuning look at
+    minimize: bool = False
+    stop_at: float | None = None
+    patience: Count | None = None  # evaluations in a row with no gain of more than `min_gain`
+    min_gain: Weight = 0.0
+    video_every: Count | None = None
+    tensorboard: bool = False
+    wandb: bool | str = False  # or a project's name
+    debug_nans: bool = False
     init_from: Annotated[str | None, FIXED] = None
     init_parts: Annotated[tuple[str, ...], FIXED] = ()
+
+    @property
+    def monitored(self) -> str:
+        """The metric that `monitor` names."""
+        return f"eval_{label_of(self.monitor)}"
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.minimize else 1
+
+    @property
+    def all_measures(self) -> tuple[str, ...]:
+        return self.measures if self.monitor == "return" else (*self.measures, self.monitor)
+
+    @property
+    def may_stop(self) -> bool:
+        return self.stop_at is not None or self.patience is not None
+
+
+# These do not change what a run learns from each step.
+INCIDENTAL = {"seed", "seeds", "device", "log_every", "checkpoint_every", "keep_checkpoints"}
+INCIDENTAL |= {"eval_every", "eval_episodes", "eval_envs", "measures", "video_every", "log_norms"}
+INCIDENTAL |= {"tensorboard", "wandb", "debug_nans"}
 
 
 @dataclass(frozen=True)
@@ -48,11 +82,8 @@ class Plan:
     @classmethod
     def resolve(cls, method: Any, env: Any, given: Mapping[str, Any]) -> Self:
         """Later layers win: the method's defaults, its preset, the `config` file, the rest."""
-        top = flatten({name: x for name, x in given.items() if name != "out" or x is not None})
-        config = top.pop("config", None)
-        if not isinstance(config, Mapping | None):
-            config = read_config(Path(config))
-        layers = [flatten(config or {}), top]
+        layers = given_settings(given)
+        top = layers[1]
         in_file = layers[0].pop("method", None), layers[0].pop("env", None)
         method, env = method or in_file[0], in_file[1] if env is None else env
         if method is None:
@@ -87,9 +118,14 @@ class Plan:
         options, levels = self.options, self.protocol.has_levels
         if options.env_kwargs.get("split") == "test" and levels:
             raise SettingError("Test levels must stay unseen in training. Leave out split.")
-        every = (
-            -(-options.steps // 10) if levels and options.eval_every is None else options.eval_every
+        every, needed = (
+            options.eval_every,
+            options.may_stop or [*map(Measure.of, options.all_measures)],
         )
+        if needed and every == 0:
+            raise SettingError("Measures and early stops need evaluation. Leave out eval_every=0.")
+        if every is None and (needed or levels):
+            every = -(-options.steps // (20 if options.may_stop else 10))
         episodes = options.eval_episodes or (200 if levels else 20)
         return replace(self, options=options.replace(eval_every=every, eval_episodes=episodes))
 
@@ -97,9 +133,19 @@ class Plan:
         """One seed's plan, as that of an ordinary run."""
         return replace(self, options=self.options.replace(seed=seed, seeds=None, **resolved))
 
+    def changed(self, settings: Mapping[str, Any]) -> Self:
+        """The plan of another run, which differs in some flat settings."""
+        given = dict(settings)
+        kwargs = with_env_kwargs(given).get("env_kwargs", {})
+        given = {name: x for name, x in given.items() if not name.startswith("env_kwargs")}
+        of_agent, of_addons, of_run = _route(given, type(self.agent), map(type, self.addons))
+        options = self.options.replace(**of_run, env_kwargs=self.options.env_kwargs | kwargs)
+        addons = tuple(addon.replace(**of_addons[type(addon)]) for addon in self.addons)
+        return replace(self, agent=self.agent.replace(**of_agent), addons=addons, options=options)
+
     def to_json(self) -> dict[str, Any]:
         env = self.env
-        if env is not None and not (isinstance(env, str) and ":" not in env):
+        if env is not None and not is_id(env):
             env = {CODE: env if isinstance(env, str) else reference(env)}
         packages = ("jax", "jaxlib", "equinox", "optax", "gymnasium", "numpy")
         return {
@@ -132,6 +178,39 @@ class Plan:
             env if env is not None else stored_env(data, trust),
             _revive(Options, options, of_run, trust),
         )
+
+
+def given_settings(given: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those of the `config` file, and the rest, each flat."""
+    top = flatten({name: x for name, x in given.items() if name != "out" or x is not None})
+    config = top.pop("config", None)
+    if not isinstance(config, Mapping | None):
+        config = read_config(Path(config))
+    return [flatten(config or {}), top]
+
+
+def flat_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored plan as one table, by the names that `train` takes. Code is `module:name`."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict) and value.keys() in ({CODE}, {"$tuple"}):
+            return plain(*value.values())
+        if isinstance(value, dict):
+            return {name: plain(item) for name, item in value.items()}
+        return [plain(item) for item in value] if isinstance(value, list) else value
+
+    data = plain(dict(stored))
+    flat = {"method": data["method"], "env": data["env"], **data["agent"], **data["options"]}
+    flat |= {f"env_kwargs.{name}": x for name, x in flat.pop("env_kwargs", {}).items()}
+    flat["addons"] = [name for name, _ in data["addons"]]
+    for name, settings in data["addons"]:
+        flat |= {f"{re.split('[:.]', name)[-1].lower()}.{n}": x for n, x in settings.items()}
+    return flat
+
+
+def is_id(env: Any) -> bool:
+    """Whether `env` is a name under which no code is imported."""
+    return isinstance(env, str) and ":" not in env and not env.startswith("<")
 
 
 def stored_env(data: Mapping[str, Any], trust: bool) -> str | None:

@@ -25,7 +25,8 @@ Reports = Generator[Callable[[], Report], None, None]
 class Job:
     """Seeds train together on a JAX environment without images, and otherwise in turn.
 
-    One seed on images fills a device by itself, and several would multiply its memory.
+    One seed on images fills a device by itself, and several would multiply its memory. Seeds
+    that may stop early each do so at their own step.
     """
 
     def __init__(self, progress: bool) -> None:
@@ -108,7 +109,8 @@ class Job:
             reached = max(first.checkpoints.steps(), default=0) if first else 0
             env_seed = derive_seed(waiting[0], "env", reached)
             with opened(plan.env, plan.options, plan.agent.usual_envs, env_seed) as env:
-                together = isinstance(env, Env) and _is_light(env) and self._in_step(waiting)
+                alone = plan.options.may_stop or not (isinstance(env, Env) and _is_light(env))
+                together = not alone and self._in_step(waiting)
                 group, waiting = (waiting, []) if together else (waiting[:1], waiting[1:])
                 folders = partial(self._claimed, group, claim)
                 saved = newest_checkpoints(folders()) if first else []

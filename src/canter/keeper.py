@@ -4,43 +4,76 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from canter.config import Plan
+from canter.config import Plan, flat_settings
 from canter.core.code import remember
+from canter.core.errors import SettingError
+from canter.core.parsing import coerce
 from canter.core.spec import Spec
 from canter.io.checkpoints import Checkpoint
+from canter.io.dashboards import Dashboards
 from canter.io.folder import Folder
 
 
 class Keeper:
-    """The best checkpoint has the highest evaluation, or with none the highest recent return."""
+    """The best checkpoint has the best evaluation, or with none the highest recent return."""
 
     def __init__(self, folder: Folder, plan: Plan, spec: Spec, **facts: Any) -> None:
-        self.folder, self._keep = folder, plan.options.keep_checkpoints
-        self._by = "eval_return" if plan.options.eval_every else "return_mean"
+        self.folder, self._options = folder, plan.options
+        evaluated = bool(plan.options.eval_every)
+        self._by = plan.options.monitored if evaluated else "return_mean"
+        self._sign = plan.options.sign if evaluated else 1
         self._settings = plan.to_json() | {"spec": spec.to_json(), **facts}
         self._best: dict[str, Any] = {}
-        self.row: dict[str, float] = {}
+        self._boards = Dashboards(folder.path)
+        self.rows: list[dict[str, float]] = []
         remember(self._settings)
         folder.write_settings(self._settings)
 
     def go_back_to(self, checkpoint: Checkpoint) -> None:
         """Make the folder agree with the checkpoint that the run goes on from."""
         self._best = checkpoint.manifest["best"]
-        self.folder.rewind_metrics(checkpoint.manifest["steps"])
+        self.rows = self.folder.rewind(checkpoint.manifest["steps"])
         self.folder.write_policy(*checkpoint)
 
+    def open_dashboards(self) -> Dashboards:
+        """They get every row, from the run's first."""
+        options, settings = self._options, flat_settings(self._settings)
+        settings["parameters"] = self._settings["parameters"]
+        self._boards = Dashboards(
+            self.folder.path, settings, tensorboard=options.tensorboard, wandb=options.wandb
+        )
+        for row in self.rows:
+            self._boards.log(row)
+        return self._boards
+
     def log(self, row: dict[str, float]) -> None:
-        self.row = row
+        self.rows.append(row)
         self.folder.log(row)
+        self._boards.log(row)
+
+    def note(self, row: dict[str, float], values: Mapping[str, Any]) -> None:
+        """Add the user's own values to a row that has been logged."""
+        for name in values.keys() & row.keys():
+            raise SettingError(f"This row has {name!r} already. Log it under another name.")
+        numbers = {str(name): coerce(name, value, float) for name, value in values.items()}
+        row |= numbers
+        self.folder.log({"steps": row["steps"], **numbers})
+        self._boards.log({"steps": row["steps"], **numbers})
+
+    @property
+    def row(self) -> dict[str, float]:
+        return self.rows[-1] if self.rows else {}
 
     @property
     def at_best(self) -> bool:
-        unscored = self._best.get("by") != self._by
-        return unscored or self.row.get(self._by, -math.inf) >= self._best["score"]
+        if self._best.get("by") != self._by:
+            return True
+        score = self._sign * self.row[self._by] if self._by in self.row else -math.inf
+        return score >= self._sign * self._best["score"]
 
-    def save(self, arrays: Mapping[str, Any], steps: int, **place: float) -> None:
+    def save(self, arrays: Mapping[str, Any], steps: int, **place: Any) -> None:
         if self.at_best:
             score = {"by": self._by, "score": self.row[self._by]} if self._by in self.row else {}
             self._best = {"steps": steps, **score}
         manifest = self._settings | {"steps": steps, "best": self._best, **place}
-        self.folder.save(arrays, manifest, self._keep)
+        self.folder.save(arrays, manifest, self._options.keep_checkpoints)

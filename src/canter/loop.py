@@ -17,9 +17,8 @@ from canter.core.interrupts import Interrupts
 from canter.core.policy import Policy
 from canter.core.seeds import derive_seed
 from canter.core.spec import Spec
-from canter.envs.protocols import origin_of
-from canter.envs.sources import is_free
 from canter.io.checkpoints import Checkpoint
+from canter.io.dashboards import require_dashboards
 from canter.io.folder import Folder
 from canter.keeper import Keeper
 from canter.progress import Progress
@@ -28,9 +27,15 @@ from canter.runners.engine import Engine
 from canter.runners.fused import FusedRunner
 from canter.runners.host import HostRunner
 from canter.runners.runner import Runner
+from canter.stopping import stop_reason
+from canter.stopwatch import Stopwatch
+from canter.viewing.playing import record_clip
+from canter.viewing.stage import Stage, staged
+from canter.wiring import apart, engine_for, runner_for
 
-CHUNK_SECONDS = 0.2  # how long Ctrl-C and the display may have to wait
 CHECKPOINT_SECONDS = 600.0
+VIDEO_STEPS, VIDEO_WIDTH = 1000, 400
+ASIDE = ("evaluating", "filming")  # what a run's `seconds` leave out
 
 
 class Loop:
@@ -38,6 +43,9 @@ class Loop:
 
     `claim` is called once the run is known to work, and returns those folders, locked.
     """
+
+    _stopped: str | None
+    _earlier: dict[str, Any]  # the manifest that this sitting goes on from
 
     def __init__(
         self,
@@ -54,122 +62,110 @@ class Loop:
         self._env_seed, self._saved, self._interrupts = env_seed, saved, interrupts
         label = f"{name_of(type(plan.agent))} on {plan.env_name}"
         self._progress = Progress(label, plan.options.steps, progress)
-        self._began, self._evaluating = time.perf_counter(), 0.0
+        self._watch = Stopwatch()
         self.runs: list[Run] = []
 
     def reports(self) -> Generator[Callable[[], Report], None, None]:
         """Train to the end. However that ends, sound state is saved and `runs` is set."""
+        require_dashboards(self.plan.options.tensorboard, self.plan.options.wandb)
         with ExitStack() as stack:
             self._runner = self._make_runner()
-            self._evaluator = self._make_evaluator(stack)
+            self._evaluator, self._stage = self._make_evaluator(stack), self._make_stage(stack)
             stack.enter_context(self._progress.showing())
             with self._interrupts:
-                self._start()
+                self._start(stack)
                 stack.push(self._finish)
             yield from self._train()
 
     def _make_runner(self) -> Runner:
-        plan, env, options = self.plan, self._env, self.plan.options
-        stack = options.frame_stack or 1 if isinstance(env, Env) else env.stack
-        spaces = env.observation_space, env.action_space
-        origin = origin_of(plan.env, options.env_kwargs)
-        spec = plan.agent.spec(*spaces, stack=stack, overlay=plan.protocol.overlay, origin=origin)
-        lanes = env.num_envs if isinstance(env, HostEnv) else options.num_envs
-        engine = Engine.of(
-            plan.agent, plan.addons, spec, lanes or plan.agent.usual_envs, options.steps
-        )
-        self._weights = {} if self._saved else starting_weights(plan, spec)
+        plan, env = self.plan, self._env
+        engine = engine_for(plan, env)
+        self._weights = {} if self._saved else starting_weights(plan, engine.spec)
         for checkpoint in self._saved:
             _require_continuable(checkpoint.manifest, engine, isinstance(env, Env))
-        if isinstance(env, Env):
-            return FusedRunner(engine, env, self._seeds, options.device, self._interrupts)
-        seed, reset = self._seeds[0], self._env_seed
-        return HostRunner(engine, env, seed, reset, options.device, self._interrupts)
+        device = plan.options.device
+        return runner_for(engine, env, self._seeds, self._env_seed, device, self._interrupts)
 
     def _make_evaluator(self, stack: ExitStack) -> Callable[[Policy], Score] | None:
-        options, env = self.plan.options, self._env
-        if not options.eval_every:
+        options = self.plan.options
+        if not (options.eval_every and options.eval_episodes):
             return None
-        seed = derive_seed(options.seed, "periodic evaluation")
-        if isinstance(env, HostEnv):
-            if not (isinstance(self.plan.env, str | Env) or callable(self.plan.env)):
-                raise SettingError(
-                    "eval_every needs simulators apart from the training ones. Pass the "
-                    "environment as an id or a function."
-                )
-            if options.eval_envs is None and not is_free(self.plan.env):
-                raise SettingError(
-                    "eval_every needs simulators apart from the training ones, and canter makes "
-                    "none unasked. Allow one more with eval_envs=1."
-                )
-        levels = self.plan.protocol.has_levels
-        kwargs = {n: x for n, x in options.env_kwargs.items() if not (levels and n == "split")}
-        lanes = options.eval_envs or (None if levels else 4)
-        apart = options.replace(num_envs=lanes, env_groups=1, env_kwargs=kwargs)
-        assert options.eval_episodes is not None
-        episodes, device = options.eval_episodes, options.device
-        return stack.enter_context(scoring(self.plan.env, apart, episodes, seed, device=device))
+        making = apart(self.plan, self._env, "Evaluation")
+        how = options.eval_episodes, derive_seed(options.seed, "periodic evaluation"), None
+        return stack.enter_context(
+            scoring(self.plan.env, making, *how, options.device, options.all_measures)
+        )
 
-    def _start(self) -> None:
-        runner, began, saved = self._runner, time.perf_counter(), self._saved
-        if saved:
-            runner.restore([one.arrays for one in saved], saved[0].manifest["iteration"])
-        else:
-            runner.start(self._weights)
-        self._compiling, self._saved = time.perf_counter() - began, ()
-        self._earlier = saved[0].manifest["seconds"] if saved else 0.0
+    def _make_stage(self, stack: ExitStack) -> Stage | None:
+        if not self.plan.options.video_every:
+            return None
+        making = apart(self.plan, self._env, "video_every")
+        return stack.enter_context(staged(self.plan.env, making, 0))
+
+    def _start(self, stack: ExitStack) -> None:
+        runner, saved = self._runner, self._saved
+        with self._watch.timing("compiling"):
+            if saved:
+                runner.restore([one.arrays for one in saved], saved[0].manifest["iteration"])
+            else:
+                runner.start(self._weights)
+        self._saved, self._earlier = (), saved[0].manifest if saved else {"seconds": 0.0}
         self._first = self._logged = self._checkpointed = runner.steps
         self._training_began = self._checkpoint_time = time.perf_counter()
         plans = [self.plan.of_seed(seed, num_envs=runner.engine.lanes) for seed in self._seeds]
-        self._keepers = [
-            Keeper(folder, plan, runner.engine.spec, runner=runner.name)
-            for plan, folder in zip(plans, self._claim(), strict=True)
-        ]
-        for keeper, checkpoint in zip(self._keepers, saved, strict=False):
-            keeper.go_back_to(checkpoint)
+        parameters = runner.policy(0).parameters
+        with self._watch.timing("logging"):
+            self._keepers = [
+                Keeper(folder, plan, runner.engine.spec, runner=runner.name, parameters=parameters)
+                for plan, folder in zip(plans, self._claim(), strict=True)
+            ]
+            for keeper, checkpoint in zip(self._keepers, saved, strict=False):
+                keeper.go_back_to(checkpoint)
+            for keeper in self._keepers:
+                stack.enter_context(keeper.open_dashboards())
         where = runner.device.platform.upper()
-        self._progress.begin(f"with the {runner.name} runner on the {where}")
+        self._progress.begin(
+            f"with the {runner.name} runner on the {where}: {parameters:,} parameters"
+        )
+        self._stopped = stop_reason(self._keepers[0].rows, self.plan.options)
         if not saved:
             self._save()
-        elif runner.name == "host" and runner.steps < self.plan.options.steps:
+        elif runner.name == "host" and runner.steps < self.plan.options.steps and not self._stopped:
             self._progress.say("Simulators cannot be restored, so each starts a new episode.")
 
     def _train(self) -> Iterator[Callable[[], Report]]:
-        runner, options = self._runner, self.plan.options
-        size, total, chunk = runner.engine.steps_per_iteration, options.steps, 1
+        runner, options, total = self._runner, self.plan.options, self.plan.options.steps
         periods = {
             "log": options.log_every or math.ceil(total / 100),
             "checkpoint": options.checkpoint_every or math.ceil(total / 10),
             "eval": options.eval_every or total,
+            "video": options.video_every or total,
         }
-        while runner.steps < total:
+        while runner.steps < total and not self._stopped:
             marks = {job: min((runner.steps // n + 1) * n, total) for job, n in periods.items()}
-            while (left := -(-min(marks.values()) // size) - runner.iteration) > 0:
-                count, began = min(chunk, left), time.perf_counter()
-                runner.advance(count)
-                now = time.perf_counter()
-                chunk = max(int(count * CHUNK_SECONDS / (now - began)), 1)
+            for seconds in runner.chunks_until(min(marks.values())):
+                self._watch.spent["training"] += seconds
                 if self._progress.is_due():
                     self._show()
-                if now - self._checkpoint_time > CHECKPOINT_SECONDS:
+                if time.perf_counter() - self._checkpoint_time > CHECKPOINT_SECONDS:
                     marks["checkpoint"] = runner.steps
+                    break
             evaluate = self._evaluator is not None and runner.steps >= marks["eval"]
             self._log(evaluate)
+            if self._stage and (self._stopped or runner.steps >= marks["video"]):
+                self._film(self._stage)
             improved = evaluate and any(keeper.at_best for keeper in self._keepers)
-            if improved or runner.steps >= marks["checkpoint"]:
+            if improved or self._stopped or runner.steps >= marks["checkpoint"]:
                 self._save()
             for member in range(len(self._seeds)):
                 yield partial(self._report, member)
 
     def _log(self, evaluate: bool = False) -> None:
-        runner, began = self._runner, time.perf_counter()
-        scores = []
+        runner, scores = self._runner, []
         if evaluate and self._evaluator:
-            try:
+            with self._watch.timing("evaluating"):
                 scores = [self._evaluator(policy) for policy in self._policies()]
-            finally:
-                self._evaluating += time.perf_counter() - began
-        with self._interrupts:
+        with self._interrupts, self._watch.timing("logging"):
             timing = {"steps": runner.steps, "seconds": round(self._seconds(), 3)}
             rate = {"steps_per_second": round(self._rate(), 1)}
             rows = [timing | rate | metrics for metrics in runner.metrics()]
@@ -181,14 +177,24 @@ class Loop:
             for keeper, row in zip(self._keepers, rows, strict=True):
                 keeper.log(row)
             self._logged = runner.steps
+            if scores:  # seeds that may stop train alone
+                self._stopped = stop_reason(self._keepers[0].rows, self.plan.options)
+
+    def _film(self, stage: Stage) -> None:
+        with self._watch.timing("filming"):
+            for keeper, policy in zip(self._keepers, self._policies(), strict=True):
+                path = keeper.folder.video_path(self._runner.steps)
+                record_clip(policy, stage, path, VIDEO_STEPS, VIDEO_WIDTH)
 
     def _save(self) -> None:
         runner = self._runner
-        with self._interrupts:
+        with self._interrupts, self._watch.timing("saving"):
             self._require_finite(map(is_finite, self._policies()))
             place = {"iteration": runner.iteration, "seconds": self._seconds()}
+            times = self._watch.totals(self._earlier.get("times", {}), runner.times())
             for member, keeper in enumerate(self._keepers):
-                keeper.save(runner.arrays(member), runner.steps, **place)
+                arrays = runner.arrays(member)
+                keeper.save(arrays, runner.steps, **place, times=times, stopped=self._stopped)
             self._checkpointed, self._checkpoint_time = runner.steps, time.perf_counter()
 
     def _require_finite(self, checks: Iterable[bool]) -> None:
@@ -211,26 +217,33 @@ class Loop:
                 if runner.steps > self._checkpointed:
                     self._save()
             self._show()
-            timing = time.perf_counter() - self._began, self._compiling, self._rate()
+            timing = (
+                time.perf_counter() - self._watch.began,
+                self._watch.spent["compiling"],
+                self._rate(),
+            )
             facts = runner.name, runner.device.platform, runner.steps, *timing
             members = zip(self._keepers, self._seeds, self._policies(), strict=True)
-            self.runs = [Run(k.folder.path, seed, *facts, policy) for k, seed, policy in members]
+            self.runs = [
+                Run(k.folder.path, seed, *facts, policy, self._stopped)
+                for k, seed, policy in members
+            ]
 
     def _report(self, member: int) -> Report:
         keeper, policy = self._keepers[member], self._runner.policy(member)
-        return Report(
-            self._seeds[member], self._runner.steps, keeper.row, keeper.folder.path, policy
-        )
+        seed, row, note = self._seeds[member], keeper.row, partial(keeper.note, keeper.row)
+        return Report(seed, self._runner.steps, row, keeper.folder.path, policy, note)
 
     def _show(self) -> None:
         self._progress.show(self._runner.steps, self._rate(), self._runner.recent_return())
 
     def _seconds(self) -> float:
         """Training time over all of the run's sittings, without compilation or evaluation."""
-        return self._earlier + time.perf_counter() - self._training_began - self._evaluating
+        aside = sum(self._watch.spent[job] for job in ASIDE)
+        return self._earlier["seconds"] + time.perf_counter() - self._training_began - aside
 
     def _rate(self) -> float:
-        return (self._runner.steps - self._first) / (self._seconds() - self._earlier)
+        return (self._runner.steps - self._first) / (self._seconds() - self._earlier["seconds"])
 
 
 def _require_continuable(manifest: dict[str, Any], engine: Engine, fused: bool) -> None:

@@ -1,6 +1,6 @@
 """What training gives back, and saved policies."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from canter.config import Plan
+from canter.config import Plan, stored_env, with_env_kwargs
+from canter.core.code import CODE
 from canter.core.errors import SettingError, StorageError, unknown
 from canter.core.policy import Policy, policy_shapes
 from canter.core.spec import Spec
 from canter.core.trees import filled, mismatch, named
+from canter.envs.protocols import as_in_training
+from canter.envs.sources import EnvOptions
 from canter.io.folder import Folder, read_policy
 
 
@@ -25,6 +28,11 @@ class Report:
     metrics: dict[str, float]
     path: Path
     policy: Policy = field(repr=False)
+    _note: Callable[[Mapping[str, float]], None] = field(repr=False)
+
+    def log(self, values: Mapping[str, float] | None = None, **more: float) -> None:
+        """Add your own numbers to this row, in the run's metrics and on its dashboards."""
+        self._note({**(values or {}), **more})
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class Run:
     compile_seconds: float
     steps_per_second: float  # with compilation and evaluation left out
     policy: Policy = field(repr=False)
+    stopped: str | None = None  # `target` or `plateau`, if that ended it
 
     @property
     def metrics(self) -> list[dict[str, float]]:
@@ -73,7 +82,7 @@ class Runs:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped training. `run` has been saved: a `Run`, `Runs` or `Study`."""
+    """Ctrl-C stopped training. `run` has been saved: a `Run`, `Runs`, `Study` or `Search`."""
 
     def __init__(self, run: Any) -> None:
         super().__init__(f"Saved. To go on: canter resume {run.path}")
@@ -94,6 +103,25 @@ def load_policy(path: Path, best: bool, trust: bool, code: Mapping[str, Any]) ->
     if problem := mismatch(named(shapes), arrays):
         raise StorageError(f"{path} does not fit its networks' code: {problem}. Use the original.")
     return Policy(filled(shapes, arrays), spec)
+
+
+def stored_task(
+    path: Path | None, spec: Spec | None, env: Any, trust: bool, changes: Mapping[str, Any]
+) -> tuple[Any, EnvOptions]:
+    """A run's own environment, or `env`, made as in training where it is the same one."""
+    folder = Folder(path) if path and path.expanduser().is_dir() else None
+    stored = folder.read_settings() if folder else {}
+    own = env is None or (isinstance(env, str) and stored.get("env") in (env, {CODE: env}))
+    env = stored_env(stored, trust) if env is None else env
+    if env is None:
+        raise SettingError(f"{path or 'The policy'} names no environment. Give one with --env.")
+    kept: dict[str, Any] = {}
+    if spec:
+        kept = {"frame_stack": spec.stack, "env_kwargs": as_in_training(spec.origin, env)}
+    if own:
+        names = ("backend", "env_kwargs", "wrappers", "time_limit", "step_timeout")
+        kept |= {name: stored["options"][name] for name in names}
+    return env, EnvOptions.from_json(kept, trust, with_env_kwargs(changes, kept, trust))
 
 
 def starting_weights(plan: Plan, spec: Spec) -> dict[str, np.ndarray]:

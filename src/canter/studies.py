@@ -12,7 +12,7 @@ from canter.analysis.blind import best_blind
 from canter.analysis.evaluation import scoring
 from canter.analysis.generalization import draw, summarise, table
 from canter.catalogue import name_of
-from canter.config import Plan
+from canter.config import INCIDENTAL, Plan
 from canter.core.code import remember
 from canter.core.errors import SettingError, StorageError
 from canter.core.parsing import Range, coerce
@@ -20,7 +20,7 @@ from canter.core.policy import policy_shapes
 from canter.core.seeds import derive_seed
 from canter.core.settings import Count
 from canter.envs.sources import opened
-from canter.io.files import Damaged, parse_manifest, stamped, write_atomically
+from canter.io.files import Damaged, read_json, write_atomically, write_json
 from canter.io.folder import Folder, fresh_path, require_vacant
 from canter.jobs import Job
 from canter.run import Interrupted
@@ -28,9 +28,6 @@ from canter.sweeps import Arm, arms_of
 
 Episodes = Annotated[int, Range(2)]  # one would have no interval
 DESIGN, RESULTS, PLOT = "study.json", "results.json", "study.png"
-# These settings do not change what a run learns, so they may differ between sittings.
-INCIDENTAL = {"seed", "seeds", "device", "log_every", "checkpoint_every", "keep_checkpoints"}
-INCIDENTAL |= {"eval_every", "eval_episodes", "eval_envs"}
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ def is_study(path: Path) -> bool:
 
 def resume_study(path: Path, changes: Mapping[str, Any], trust: bool, progress: bool) -> Study:
     root = Folder(path)
-    design = _read(root.path / DESIGN)
+    design = read_json(root.path / DESIGN)
     try:
         stored = [(arm["levels"], arm["regulariser"], arm["plan"]) for arm in design["arms"]]
         seeds, episodes = design["seeds"], design["episodes"]
@@ -119,7 +116,7 @@ def _conduct(
                 scores[arm.name][seed] = _score(plan, episodes, progress)
                 rows = [(a.levels, a.regulariser, scores[a.name]) for a in arms if scores[a.name]]
                 result = Study(root.path, summarise(about, rows, floor))
-                _write(root.path / RESULTS, result.results)
+                write_json(root.path / RESULTS, result.results)
                 write_atomically(result.plot, draw(result.results))
         except KeyboardInterrupt:
             raise Interrupted(result) from None
@@ -148,10 +145,10 @@ def _blind(plan: Plan, episodes: int) -> dict[str, Any]:
 
 def _kept(path: Path, asked: Any, work: Callable[[], Any]) -> dict[str, Any]:
     """The result of `work`, which is done again only if what was asked has changed."""
-    found = _read(path) if path.exists() else {}
+    found = read_json(path) if path.exists() else {}
     if found.get("asked") != asked:
         found = {"score": work(), "asked": asked}
-        _write(path, found)
+        write_json(path, found)
     return found["score"]
 
 
@@ -176,13 +173,13 @@ def _claim(path: Path, arms: Sequence[Arm], seeds: Sequence[int], episodes: int)
         {"levels": arm.levels, "regulariser": arm.regulariser, "plan": plan}
         for arm, plan in zip(arms, plans, strict=True)
     ]
-    _write(path / DESIGN, {"seeds": list(seeds), "episodes": episodes, "arms": entries})
+    write_json(path / DESIGN, {"seeds": list(seeds), "episodes": episodes, "arms": entries})
 
 
 def _essence(plan: Mapping[str, Any], *only: str) -> dict[str, Any]:
     """The settings that decide what a run learns, as they read back from a file."""
-    options = {name: x for name, x in plan["options"].items() if name not in INCIDENTAL}
-    settings = {name: plan[name] for name in ("method", "env", "addons")} | plan["agent"] | options
+    own = {n: x for n, x in (plan["agent"] | plan["options"]).items() if n not in INCIDENTAL}
+    settings = {name: plan[name] for name in ("method", "env", "addons")} | own
     kept = {name: x for name, x in settings.items() if not only or name in ("env", *only)}
     return json.loads(json.dumps(kept))
 
@@ -195,11 +192,3 @@ def _require_trainable(plan: Plan) -> None:
         spec = plan.agent.spec(env.observation_space, env.action_space, stack=stack)
     plan.agent.check(spec)
     policy_shapes(plan.agent, plan.addons, spec)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return parse_manifest(path, path.read_bytes())
-
-
-def _write(path: Path, data: Mapping[str, Any]) -> None:
-    write_atomically(path, json.dumps(stamped(data), indent=1).encode() + b"\n")

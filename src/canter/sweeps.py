@@ -9,7 +9,7 @@ from canter.catalogue import name_of
 from canter.config import Plan, flatten, listed, with_env_kwargs
 from canter.core.agent import Addon
 from canter.core.errors import SettingError
-from canter.core.parsing import coerce, literal, plain_name
+from canter.core.parsing import coerce, literal, plain_name, split_items
 from canter.core.settings import Natural
 
 LEVELS = (100, 500, 2000, 0)  # if nothing is swept
@@ -63,7 +63,7 @@ def arms_of(
 
 def _items(given: Any) -> list[Any]:
     if isinstance(given, str):
-        return [item.strip() for item in re.split("," + OUTSIDE_BRACKETS, given) if item.strip()]
+        return split_items(given)
     if isinstance(given, Iterable) and not isinstance(given, Mapping):
         return [item for part in given for item in _items(part)]
     return [given]

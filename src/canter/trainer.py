@@ -26,6 +26,7 @@ from canter.runners.engine import Engine
 from canter.runners.stepper import Stepper
 
 OPTIONS = {"num_envs", "steps", "seed", "device", "keep_checkpoints", "init_from", "init_parts"}
+OPTIONS |= {"debug_nans"}
 
 
 class Trainer:
@@ -128,7 +129,7 @@ class Trainer:
         if not saved:
             raise StorageError(f"{path} holds no checkpoint. Give a folder that save() wrote.")
         arrays, manifest = saved[0]
-        options = {name: manifest["options"][name] for name in OPTIONS}
+        options = {name: x for name, x in manifest["options"].items() if name in OPTIONS}
         plan = Plan.from_json({**manifest, "env": None, "options": options}, changes, trust)
         self = cls.__new__(cls)
         self._prepare(plan, Spec.from_json(manifest["spec"]))
@@ -140,7 +141,9 @@ class Trainer:
         options = plan.options
         self._plan, self._spec, self._id = plan, spec, uuid.uuid4().hex
         self._rows, self._lanes = options.num_envs, options.num_envs or 1
-        engine = Engine.of(plan.agent, plan.addons, spec, self._lanes, options.steps)
+        engine = Engine.of(
+            plan.agent, plan.addons, spec, self._lanes, options.steps, options.debug_nans
+        )
         self._stepper = Stepper(engine, options.seed, options.device, Interrupts())
         self._ended, self._acted, self._time = np.ones(self._lanes, bool), False, 0
         self._successor, self._policy = {}, None

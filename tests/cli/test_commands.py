@@ -20,15 +20,6 @@ CANTER = [sys.executable, "-m", "canter"]
 SMALL = "--rollout 8 --epochs 1 --minibatches 1 --hidden 8"
 
 
-@pytest.fixture
-def run(capfd):
-    def run(line, status=0):
-        assert main([*line.split(), "--json"]) == status
-        return json.loads(capfd.readouterr().out)
-
-    return run
-
-
 def wait_until(condition):
     deadline = time.monotonic() + 240
     while not condition():

@@ -24,11 +24,20 @@ class Spectrum(ImageAddon):
         return self._band(dice) != "all"
 
     def change(self, frames: Array, dice: Dice | None) -> Array:
-        rows, columns = size = frames.shape[1:3]
-        cycles = np.rint(np.fft.fftfreq(rows) * rows)[:, None], np.arange(columns // 2 + 1)
-        kept = (np.hypot(*cycles) <= self.radius) == (self._band(dice) == "low")
-        spectrum = jnp.fft.rfft2(frames, axes=(1, 2)) * kept[..., None, None]
-        return jnp.fft.irfft2(spectrum, size, axes=(1, 2))
+        rows, columns = (np.rint(np.fft.fftfreq(side) * side) for side in frames.shape[1:3])
+        kept = (np.hypot(rows[:, None], columns) <= self.radius) == (self._band(dice) == "low")
+        planes = frames.transpose(0, 3, 4, 1, 2)
+        return _hartley(_hartley(planes) * kept).transpose(0, 3, 4, 1, 2)
 
     def _band(self, dice: Dice | None) -> str:
         return self.train if self.test == "same" or (dice and dice.training) else self.test
+
+
+def _hartley(planes: Array) -> Array:
+    """A Fourier transform in real numbers, which ONNX can hold. It is its own inverse."""
+    for _ in range(2):
+        side = planes.shape[-1]
+        angles = 2 * np.pi * np.outer(np.arange(side), np.arange(side)) / side
+        basis = ((np.cos(angles) + np.sin(angles)) / side**0.5).astype(np.float32)
+        planes = jnp.matmul(planes, basis, precision="highest").swapaxes(-1, -2)
+    return planes

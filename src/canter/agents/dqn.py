@@ -1,7 +1,7 @@
 """Deep Q-learning (Mnih et al. 2015), with double, duelling and n-step variants."""
 
 import math
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,7 +19,7 @@ from canter.core.settings import FIXED, Count, Positive, Scheduled
 from canter.core.spec import Spec
 from canter.core.types import Metrics, Trajectory
 from canter.nets.network import Network
-from canter.ops.distributions import EpsilonGreedy, joint_index
+from canter.ops.distributions import EpsilonGreedy, choose, joint_index
 from canter.ops.gradient import blend
 from canter.ops.losses import regression
 from canter.ops.returns import at_times, n_step
@@ -65,6 +65,11 @@ class DQN(ReplayAgent):
     The duelling streams share every hidden layer. The loss is squared unless `huber_delta` is
     set: with raw rewards, Huber's loss mutes the rare, large errors at the ends of episodes.
     """
+
+    search_space: ClassVar[dict[str, Any]] = ReplayAgent.search_space | {
+        "epsilon": "uniform(0.1, 1)",
+        "max_grad_norm": "log(0.5, 50)",
+    }
 
     double: bool = True
     dueling: Annotated[bool, FIXED] = True
@@ -137,7 +142,3 @@ class DQN(ReplayAgent):
         updates = state.updates + 1
         copy = updates % self.target_every == 0
         return model, State(blend(state.target, model, 1.0 * copy), optimizer, updates), metrics
-
-
-def choose(q: Array, index: Array) -> Array:
-    return jnp.where(index[..., None] == jnp.arange(q.shape[-1]), q, 0.0).sum(-1)

@@ -1,7 +1,7 @@
 """The settings that all methods with networks share, and the parts that they describe."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import jax
 import optax
@@ -22,6 +22,11 @@ from canter.ops.gradient import Optimizer
 
 
 class NeuralAgent(Agent):
+    search_space: ClassVar[dict[str, Any]] = {
+        "learning_rate": "log(3e-5, 1e-2)",
+        "gamma": "near_one(0.9, 0.999)",
+    }
+
     hidden: Annotated[tuple[Count, ...], FIXED] = (64, 64)
     activation: Annotated[Activation, FIXED] = "relu"
     encoder: Annotated[Architecture, FIXED] = "patch"  # of each image, before `hidden`
@@ -51,7 +56,9 @@ class NeuralAgent(Agent):
         clipping = self.max_grad_norm, self.max_grad_value
         rule = self.optimizer.lower() if isinstance(self.optimizer, str) else self.optimizer
         rate, decay = self.learning_rate, self.weight_decay
-        return Optimizer(rule, rate, *clipping, decay, self.momentum, self.adam_epsilon)
+        return Optimizer(
+            rule, rate, *clipping, decay, self.momentum, self.adam_epsilon, self.log_norms
+        )
 
     def gauges(self, clock: Clock) -> Metrics:
         gauges = super().gauges(clock)

@@ -88,6 +88,12 @@ class PPO(NeuralAgent):
     """
 
     usual_envs: ClassVar[int] = 8
+    search_space: ClassVar[dict[str, Any]] = NeuralAgent.search_space | {
+        "gae_lambda": "near_one(0.7, 0.99)",
+        "clip_range": "uniform(0.1, 0.4)",
+        "entropy_weight": "log(1e-5, 0.05)",
+        "max_grad_norm": "log(0.3, 5)",
+    }
 
     rollout: Annotated[Count | None, FIXED] = None  # by default, 2048 steps over all environments
     epochs: Count = 10

@@ -1,7 +1,7 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -62,6 +62,11 @@ class SAC(ReplayAgent):
 
     With `n_step` above 1, only the last step of a target gets its entropy bonus.
     """
+
+    search_space: ClassVar[dict[str, Any]] = ReplayAgent.search_space | {
+        "tau": "log(0.002, 0.05)",
+        "temperature": "log(0.05, 2)",
+    }
 
     tau: Share = 0.005  # how far the target critic moves at each update
     temperature: Annotated[Positive, FIXED] = 1.0  # the first, if it is learned
@@ -141,7 +146,7 @@ class SAC(ReplayAgent):
 
         step = self.descent.step
         critic, critic_optimizer, fit = step(
-            critic_loss, model.critic, state.critic_optimizer, clock
+            critic_loss, model.critic, state.critic_optimizer, clock, "critic"
         )
         situation, _ = critic.unroll(batch.obs, critic_memory, batch.first)
 
@@ -153,7 +158,9 @@ class SAC(ReplayAgent):
             loss = jnp.mean(temperature * log_prob - q)
             return loss, {"actor_loss": loss, "entropy": -log_prob.mean()}
 
-        actor, actor_optimizer, acting = step(actor_loss, model.actor, state.actor_optimizer, clock)
+        actor, actor_optimizer, acting = step(
+            actor_loss, model.actor, state.actor_optimizer, clock, "actor"
+        )
 
         goal = self.target_entropy
         excess = acting["entropy"] - (-model.spec.actions.dimensions if goal is None else goal)

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from canter.analysis.plots import Series, interval_plot
+from canter.analysis.plots import Series, as_file, interval_plot
 from canter.analysis.statistics import Estimate, mean_of
+from canter.analysis.sweep import aligned
 
 Scores = Mapping[int, Mapping[str, Any]]  # `Score.to_json`, by seed
 
@@ -55,9 +56,8 @@ def table(results: Mapping[str, Any]) -> str:
         lines.append([*facts, cell(arm["train"]), cell(arm["test"]), f"{gap:.1f}"])
     if not results["arms"]:
         return ""
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    rows = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-    return "\n".join([_heading(results), *rows, f"Best blind policy: {cell(results['blind'])}"])
+    floor = f"Best blind policy: {cell(results['blind'])}"
+    return "\n".join([_heading(results), aligned(lines), floor])
 
 
 def draw(results: Mapping[str, Any]) -> bytes:
@@ -80,7 +80,7 @@ def draw(results: Mapping[str, Any]) -> bytes:
     ]
     places = list({place: None for points in curves.values() for place in points})
     along = "Training levels" if by_levels else f"Regulariser, with {_levels(arms[0])} levels"
-    return interval_plot(
+    figure = interval_plot(
         places,
         series,
         title=f"{results['method']} on {results['env']}",
@@ -88,6 +88,7 @@ def draw(results: Mapping[str, Any]) -> bytes:
         joined=by_levels,
         lines={"best blind policy": _shown(results, results["blind"])},
     )
+    return as_file(figure)
 
 
 def _heading(results: Mapping[str, Any]) -> str:

@@ -19,6 +19,7 @@ class Score:
     successes: np.ndarray | None = None  # if the environment reports them
     protocol: Protocol = field(default_factory=Protocol)
     train: "Score | None" = None
+    measures: dict[str, np.ndarray] = field(default_factory=dict)  # of each episode, by label
 
     @property
     def episodes(self) -> int:
@@ -50,6 +51,7 @@ class Score:
     def to_json(self) -> dict[str, Any]:
         names = "mean interval episodes success_rate success_interval normalized"
         data = {name: getattr(self, name) for name in names.split()} | {
+            "measures": {n: _estimate(x) for n, x in self.measures.items()} or None,
             "actions": self._actions,
             "protocol": self.protocol.facts or None,
             "train": self.train and self.train.to_json(),
@@ -59,6 +61,7 @@ class Score:
     def metrics(self, prefix: str = "eval") -> dict[str, float]:
         """As a run logs it."""
         values = {"return": self.mean, "success": self.success_rate, "normalized": self.normalized}
+        values |= {name: float(each.mean()) for name, each in self.measures.items()}
         row = {f"{prefix}_{name}": value for name, value in values.items() if value is not None}
         of_training = self.train.metrics("eval_train") if self.train else {}
         return row | of_training | {"eval_episodes": self.episodes}
@@ -87,8 +90,15 @@ class Score:
             text += f", normalised {self.normalized:.3f}"
         if self.successes is not None:
             text += ", success {:.1%} ({:.1%} to {:.1%})".format(*share_of(self.successes))
+        for name, each in self.measures.items():
+            text += ", {} {:.4g} ({:.4g} to {:.4g})".format(name, *mean_of(each))
         return text
 
     @property
     def _actions(self) -> str:
         return "greedy" if self.deterministic else "sampled"
+
+
+def _estimate(values: np.ndarray) -> dict[str, Any]:
+    found = mean_of(values)
+    return {"mean": found.mean, "interval": found.interval}

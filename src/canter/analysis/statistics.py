@@ -1,12 +1,14 @@
 """Estimates with 95% intervals."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 Z = 1.959964
+RESAMPLES = 2000
 
 
 class Estimate(NamedTuple):
@@ -36,3 +38,50 @@ def share_of(flags: ArrayLike) -> Estimate:
     middle = (share + weight / 2) / (1 + weight)
     reach = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
     return Estimate(share, max(min(middle - reach, share), 0), min(max(middle + reach, share), 1))
+
+
+def interquartile_mean(tasks: Sequence[ArrayLike]) -> Estimate:
+    """Of every run on every task, with a stratified bootstrap interval (Agarwal et al. 2021)."""
+
+    def statistic(samples: Sequence[np.ndarray]) -> np.ndarray:
+        ordered = np.sort(np.concatenate(samples, axis=1), axis=1)
+        cut = ordered.shape[1] // 4
+        return ordered[:, cut : ordered.shape[1] - cut].mean(1)
+
+    return _bootstrap(statistic, tasks)
+
+
+def probability_of_beating(these: Sequence[ArrayLike], those: Sequence[ArrayLike]) -> Estimate:
+    """That a run of one method scores above a run of another, on a task taken at random.
+
+    A tie counts half (Agarwal et al. 2021).
+    """
+
+    def statistic(samples: Sequence[np.ndarray]) -> np.ndarray:
+        pairs = zip(samples[: len(these)], samples[len(these) :], strict=True)
+        return np.mean([_share_above(ours, theirs) for ours, theirs in pairs], axis=0)
+
+    return _bootstrap(statistic, [*these, *those])
+
+
+def _share_above(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """For each row. Rows are moved apart, so that one sorted search serves them all."""
+    both = np.concatenate([ours, theirs], axis=1)
+    ranks = np.unique(both, return_inverse=True)[1].reshape(both.shape)
+    rows, count = np.arange(len(both))[:, None], theirs.shape[1]
+    mine, others = np.split(ranks + rows * both.size, [ours.shape[1]], axis=1)
+    ordered = np.sort(others, axis=1).ravel()
+    below = ordered.searchsorted(mine, "left") + ordered.searchsorted(mine, "right")
+    return (below / 2 - rows * count).mean(1) / count
+
+
+def _bootstrap(
+    statistic: Callable[[Sequence[np.ndarray]], np.ndarray], strata: Sequence[ArrayLike]
+) -> Estimate:
+    """`statistic` takes each stratum as [resample, run]. One run has no spread to resample."""
+    arrays, random = [np.asarray(values, float) for values in strata], np.random.default_rng(0)
+    found = float(statistic([values[None] for values in arrays])[0])
+    if min(map(len, arrays)) < 2:
+        return Estimate(found, -math.inf, math.inf)
+    resampled = statistic([random.choice(values, (RESAMPLES, len(values))) for values in arrays])
+    return Estimate(found, *np.quantile(resampled, [0.025, 0.975]).tolist())

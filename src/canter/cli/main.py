@@ -50,10 +50,20 @@ def build_parser() -> Parser:
                 metavar="NAME=VALUE",
                 help="change a setting; env.NAME goes to the environment",
             )
-        if name in ("resume", "eval"):
+        if name in ("resume", "eval", "export"):
             sub.add_argument("run", metavar="RUN", help="a run's folder")
+        if name in ("resume", "eval", "play"):
             sub.add_argument("--env", help=f"in place of the run's own: {ENV_HELP}")
+        if name in ("resume", "eval", "export", "play", "report"):
             sub.add_argument("--trust", action="store_true", help="import code that the run names")
+        if name in ("eval", "export", "play"):
+            sub.add_argument("--best", action="store_true", help="the best policy, not the last")
+        if name in ("eval", "play"):
+            either: dict[str, Any] = {"dest": "greedy", "default": None}
+            sub.add_argument("--sample", action="store_false", help="sampled actions", **either)
+            usual = "the default, but on games with levels"
+            sub.add_argument("--greedy", action="store_true", help=usual, **either)
+            sub.add_argument("--backend", metavar="B", help="native, gymnasium or envpool")
         return sub.add_argument
 
     add = command("train", "Train a method on an environment.")
@@ -87,18 +97,58 @@ def build_parser() -> Parser:
     add("--out", metavar="DIR", help="default: a new folder under runs/. A study there goes on")
     add("--with", dest="addons", action="append", metavar="ADDON", help="for every run")
 
-    add = command("resume", "Continue a run from its last checkpoint, or a study.")
+    add = command("resume", "Continue a run from its last checkpoint, or a study or a search.")
     add("--steps", metavar="N", help="a new total, in place of the run's budget")
 
     add = command("eval", "Score a run's policy.")
     add("--episodes", metavar="N", default=100, help="default: 100")
     add("--seed", metavar="S", default=0, help="default: 0")
-    add("--backend", metavar="B", help="native, gymnasium or envpool")
-    add("--best", action="store_true", help="the best policy, in place of the last")
-    add("--sample", dest="greedy", action="store_false", default=None, help="sampled actions")
-    add("--greedy", action="store_true", default=None, help="the default, but on games with levels")
     add("--device", metavar="D", default="auto", help="auto, cpu, gpu or gpu:1")
     add("--checkpoints", action="store_true", help="also score every checkpoint that was kept")
+    many: dict[str, Any] = {"action": "append", "default": []}
+    about = "from each episode's info: KEY, or last:, sum:, mean:, min:, max: or sharpe:KEY"
+    add("--measure", "--measures", dest="measures", metavar="M", help=about, **many)
+    about = "score at each value of an argument of the environment: g=2,10 or g=FIRST:LAST:COUNT"
+    add("--sweep", metavar="NAME=VALUES", help=about, **many)
+    add("--csv", metavar="FILE", help="also write the scores as a table")
+
+    add = command("export", "Write a policy as ONNX, checked under onnxruntime.", False)
+    add("file", metavar="FILE.onnx")
+    add("--stochastic", action="store_true", help="sample, from noise that is an input")
+
+    add = command("play", "Watch a policy in a window or a video, or play at the keyboard.")
+    about = "a run or an ONNX file; or an environment, for random actions or the keyboard"
+    add("source", nargs="?", metavar="RUN|FILE.onnx|ENV", help=about)
+    add("--out", metavar="FILE", help="write a .gif or an .mp4, with no display needed")
+    add("--episodes", metavar="N", help="default: 1 for a video, or until the window is closed")
+    add("--steps", metavar="N", help="end after this many; default: 10000 for a video")
+    add("--seed", metavar="S", help="default: 0")
+    add("--fps", metavar="N", help="default: the environment's own")
+    add("--keyboard", action="store_true", help="play it yourself")
+    add("--keys", metavar="KEY=ACTION,...", help="as in left=0,right=1,right+up=2,none=3")
+    add("--plot", metavar="FILE", help="write the rewards as a .png or a .pdf")
+
+    add = command("tune", "Search for a method's best settings, with Optuna.")
+    add("method", nargs="?", metavar="METHOD", help="ppo, dqn, sac, or module:Class")
+    add("env", nargs="?", metavar="ENV", help=ENV_HELP)
+    add("--trials", metavar="N", help="default: 32")
+    add("--seeds", metavar="K", help="for each trial; default: 3")
+    add("--steps", metavar="N", help="for each seed of a trial")
+    about = "in place of the method's space: log(A,B), uniform(A,B), near_one, int or choice(...)"
+    add("--search", metavar="NAME=RANGE", help=about, **many)
+    add("--space", metavar="FILE", help="the same, in TOML, YAML or JSON")
+    add("--out", metavar="DIR", help="default: a new folder under runs/. A search there goes on")
+    add("--with", dest="addons", action="append", metavar="ADDON", help="for every trial")
+    add("--config", metavar="FILE", help="settings for every trial")
+
+    add = command("report", "Write one HTML page on runs, and its figures.", False)
+    add("runs", nargs="+", metavar="RUN", help="a run, or any folder that holds some")
+    add("--out", metavar="FILE", default="report.html", help="default: report.html")
+    add("--figures", metavar="FORMAT", default="png", help="png, pdf or none; default: png")
+    add("--metric", metavar="NAME", help="to score runs by, such as eval_success")
+    add("--minimize", action="store_true", help="if less of it is better")
+    about = "play your own simulators too, or nothing; default: standard environments"
+    add("--clips", action=argparse.BooleanOptionalAction, help=about)
 
     add = command("list", "Show methods, add-ons and environments.", takes_settings=False)
     add("name", nargs="?", metavar="NAME", help="a method or add-on whose settings to show")

@@ -17,6 +17,8 @@ from canter.core.types import Metrics, Schedule, Trajectory
 
 
 class Distribution(Protocol):
+    """An export also uses `with_noise`, `probabilities` and `probability_of`, if they are there."""
+
     def mode(self) -> Action: ...
 
     def sample(self, key: Array) -> Action: ...
@@ -50,10 +52,12 @@ class Agent(Settings):
     """A method: its settings, and how it acts and learns."""
 
     usual_envs: ClassVar[int] = 1  # how many to run, of a kind that is free to copy
+    search_space: ClassVar[dict[str, Any]] = {}  # what `tune` tries, unless it is told
 
     gamma: Share = 0.99
     action_range: Annotated[tuple[float, float] | None, FIXED] = None  # for unbounded actions
     image_layout: Annotated[Literal[None, "hwc", "chw"], FIXED] = None  # if a shape does not tell
+    log_norms: bool = False  # of each layer's weights and gradient
 
     def spec(self, observation_space: Space, action_space: Space, **facts: Any) -> Spec:
         """A task as these settings read it."""

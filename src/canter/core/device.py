@@ -3,7 +3,7 @@
 import ctypes
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -15,6 +15,7 @@ from jax.extend.core import jaxpr_as_fun
 from canter.core.code import cache_folder
 from canter.core.convolutions import channels_last
 from canter.core.errors import SettingError
+from canter.core.nans import watching
 
 CACHE_BYTES = 2**31
 # Handing the small operations of most RL networks to other threads costs more than it saves.
@@ -118,6 +119,13 @@ class Program:
         compiled = threads.submit(self._fitting, lowered, options)
         threads.shutdown(wait=False)
         return compiled
+
+    def watched(self, ignored: Sequence[int] = ()) -> Callable[..., Any]:
+        """Compiled, to raise where a NaN came from if one is in any but the `ignored` outputs.
+
+        That runs a call again, so its arguments must not have been donated.
+        """
+        return watching(self.compile().result(), self._traced.jaxpr, ignored)
 
     def _fitting(self, lowered: Any, options: dict[str, Any]) -> Any:
         compiled = lowered.compile(options if self._device.platform == "cpu" else {})

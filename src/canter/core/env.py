@@ -25,6 +25,7 @@ class Env(ABC):
     observation_space: Space
     action_space: Space
     costly_reset = False  # if so, a reset is computed only when it is needed
+    fps: float = 15  # steps a second, for people who watch
 
     @abstractmethod
     def reset(self, key: Any) -> tuple[Any, Any]:
@@ -37,6 +38,10 @@ class Env(ABC):
     def render(self, state: Any) -> np.ndarray | None:
         """A picture of one state for people, as RGB bytes, if there is one. It is not traced."""
         return None
+
+    def keys(self) -> dict[str, Any]:
+        """The action of each key, or of several such as `right+up`, and of `none`, for people."""
+        return {}
 
 
 class HostStep(NamedTuple):
@@ -51,6 +56,7 @@ class HostStep(NamedTuple):
     valid: np.ndarray | None = None  # where a real step was taken, if not everywhere
     success: np.ndarray | None = None  # of the episodes that ended, if simulators report it
     life_lost: np.ndarray | None = None  # where the learner is to see an end, but the game goes on
+    noted: np.ndarray | None = None  # [lane, key]: what info held under `noting`, or else NaN
 
 
 class HostEnv(ABC):
@@ -61,6 +67,7 @@ class HostEnv(ABC):
     num_envs: int
     stack: int = 1  # frames that canter stacks into each observation
     restarts: int = 0  # simulators that failed and were replaced
+    noting: tuple[str, ...] = ()  # the keys of info to report, which evaluation sets
 
     @abstractmethod
     def reset(self, seed: int) -> Observation:
@@ -81,6 +88,10 @@ class HostEnv(ABC):
 
     def receive(self, group: int = 0) -> HostStep:
         return self.step(self._sent)
+
+    def keys(self) -> dict[str, Any]:
+        """As a JAX environment's."""
+        return {}
 
     @abstractmethod
     def call(self, index: int, name: str, /, *args: Any, **kwargs: Any) -> Any:

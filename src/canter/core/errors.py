@@ -30,6 +30,10 @@ class SimulatorError(CanterError):
             self.add_note(trace)
 
 
+class Diverged(CanterError):
+    """The networks give NaN or infinity."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "") -> SettingError:
     """The error for a name that is not one of `known`, suggesting the nearest."""
     names = {str(option).lower(): str(option) for option in known}
@@ -40,8 +44,9 @@ def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "") -> 
     return SettingError(f"Unknown {kind} {name!r}. {remedy}")
 
 
-def diverged(steps: int) -> CanterError:
-    return CanterError(
+def diverged(steps: int) -> Diverged:
+    return Diverged(
         f"Training diverged by step {steps:,}: the networks give NaN or infinity. "
-        "Lower learning_rate, or add normalize_obs and normalize_reward."
+        "Lower learning_rate, or add normalize_obs and normalize_reward. debug_nans finds the "
+        "first NaN."
     )

@@ -82,6 +82,11 @@ class Observations:
             encoded[part.field.name] = part.encode(value)
         return encoded
 
+    def encode_fields(self, raw: Mapping[str, Any]) -> Observation:
+        """Encode some fields, by name, with no checks."""
+        parts = (part for part in self._parts if part.field.name in raw)
+        return {part.field.name: part.encode(raw[part.field.name]) for part in parts}
+
     def encode(self, raw: Any, rows: int | None, optional: tuple[str, ...] = ()) -> Observation:
         """Check and copy a batch of `rows` observations, or a single one if `rows` is None.
 

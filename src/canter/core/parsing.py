@@ -47,6 +47,18 @@ def plain_name(text: object) -> str:
     return str(text).strip().lower().replace("-", "_")
 
 
+def split_items(text: str) -> list[str]:
+    """The parts between commas, but for commas inside brackets."""
+    items, depth = [""], 0
+    for letter in text:
+        depth += (letter in "([{") - (letter in ")]}")
+        if letter == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += letter
+    return [item.strip() for item in items if item.strip()]
+
+
 def parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
     """Split `name` or `name(1, key=2)` into the name and its literal arguments."""
     name, bracket, rest = text.partition("(")

@@ -35,11 +35,14 @@ class PurePolicy(eqx.Module):
             obs = addon.see(self.stats[type(addon).__name__], obs)
         return obs
 
+    def distribution(self, obs: Observation, memory: Array) -> tuple[Any, Array]:
+        """How to act, and the next memory."""
+        distribution, memory = self.model(*self._viewed(obs, memory))
+        return (distribution.averaged(), memory.mean(0)) if self._views else (distribution, memory)
+
     def act(self, obs: Observation, memory: Array, key: Array | None) -> tuple[Action, Array]:
         """The greedy action, or with a key a sampled one, and the next memory."""
-        distribution, memory = self.model(*self._viewed(obs, memory))
-        if self._views:
-            distribution, memory = distribution.averaged(), memory.mean(0)
+        distribution, memory = self.distribution(obs, memory)
         return distribution.mode() if key is None else distribution.sample(key), memory
 
     def value(self, obs: Observation, memory: Array) -> Array:
@@ -75,6 +78,10 @@ def policy_shapes(agent: Agent, addons: tuple[Addon, ...], spec: Spec) -> PurePo
     return jax.eval_shape(lambda: new_policy(agent, addons, spec, jax.random.key(0)))
 
 
+def count_weights(policy: PurePolicy) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(policy.model))
+
+
 class Policy:
     """Raw observations in, env-ready actions out. Takes one observation or a batch."""
 
@@ -95,6 +102,15 @@ class Policy:
     @property
     def action_space(self) -> Space:
         return self.spec.actions.space
+
+    @property
+    def memory_size(self) -> int:
+        return self.pure.model.memory_size
+
+    @property
+    def parameters(self) -> int:
+        """How many weights its networks have, a critic's included."""
+        return count_weights(self.pure)
 
     def seed(self, seed: int) -> None:
         """Restart the random stream of sampled actions."""

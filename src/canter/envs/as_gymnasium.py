@@ -49,6 +49,9 @@ class Single(gymnasium.Env):
     def render(self) -> Any:
         return self._env.render(self._state) if self.render_mode else None
 
+    def get_keys_to_action(self) -> dict[str, Any]:
+        return self._env.keys()
+
 
 class Vector(VectorEnv):
     """Every lane steps in one compiled call. Autoreset is next-step, as is Gymnasium's default."""
@@ -134,7 +137,7 @@ def _metadata(env: Env, render_mode: str | None) -> dict[str, Any]:
     if render_mode not in (None, *modes):
         choices = " or ".join(map(repr, (*modes, None)))
         raise SettingError(f"This environment has no render_mode {render_mode!r}. Use {choices}.")
-    return {"render_modes": modes, "render_fps": 15}
+    return {"render_modes": modes, "render_fps": env.fps}
 
 
 def _conform(space: gymnasium.Space, value: Any) -> Any:

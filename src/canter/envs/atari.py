@@ -12,11 +12,12 @@ from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode
 
 from canter.core.errors import unknown
+from canter.core.extras import require
 from canter.core.observations import Observation
 from canter.core.parsing import Range
 from canter.core.seeds import derive_seed
 from canter.core.settings import Count, Natural, Settings, Share
-from canter.envs.pooled import EnvPool, require
+from canter.envs.pooled import EnvPool
 from canter.envs.vector import Threaded
 
 PATTERN = re.compile(r"(?:ALE/)?([A-Za-z0-9]+)-v5")
@@ -61,15 +62,30 @@ class Lives:
         return self._left < before if self._wanted else None
 
 
+def _rom_of(game: str) -> str:
+    ale = require("ale_py", "atari")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    roms = {rom.title().replace("_", ""): rom for rom in ale.roms.get_all_rom_ids()}
+    if game not in roms:
+        raise unknown("Atari game", game, roms, "Name one as in ALE/SpaceInvaders-v5.")
+    return roms[game]
+
+
+def _keys(game: str, options: AtariOptions) -> dict[str, Any]:
+    """The arrows are the joystick, and space is its button."""
+    env = require("ale_py", "atari").AtariEnv(
+        _rom_of(game), full_action_space=options.full_action_space
+    )
+    meanings = (name.lower().replace("fire", "space") for name in env.get_action_meanings())
+    held = ("+".join(re.findall("up|down|left|right|space", name)) or "none" for name in meanings)
+    return {keys: action for action, keys in enumerate(held)}
+
+
 class AleAtari(Threaded):
     def __init__(self, game: str, count: int, stack: int, options: AtariOptions) -> None:
-        ale = require("ale_py", "atari")
-        roms = {rom.title().replace("_", ""): rom for rom in ale.roms.get_all_rom_ids()}
-        if game not in roms:
-            raise unknown("Atari game", game, roms, "Name one as in ALE/SpaceInvaders-v5.")
-        ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
-        envs = ale.AtariVectorEnv(
-            roms[game],
+        self._game = game, options
+        envs = require("ale_py", "atari").AtariVectorEnv(
+            _rom_of(game),
             count,
             grayscale=options.grayscale,
             frameskip=options.frame_skip,
@@ -81,6 +97,9 @@ class AleAtari(Threaded):
         )
         self.stack, self._life_lost = stack, Lives(options.life_loss)
         super().__init__(envs, owned=True)
+
+    def keys(self) -> dict[str, Any]:
+        return _keys(*self._game)
 
     def _start(self, seed: int) -> tuple[Any, dict[str, Any]]:
         seeds = [derive_seed(seed, "lane", lane) for lane in range(self.num_envs)]
@@ -97,8 +116,11 @@ class PooledAtari(EnvPool):
             "reward_clip": False,
         }
         self.stack, self._life_lost = stack, Lives(options.life_loss)
-        self._colour = not options.grayscale
+        self._game, self._colour = (game, options), not options.grayscale
         super().__init__(f"{game}-v5", count, seed, settings)
+
+    def keys(self) -> dict[str, Any]:
+        return _keys(*self._game)
 
     def _single_space(self) -> Any:
         space = super()._single_space()

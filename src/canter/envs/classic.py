@@ -4,6 +4,7 @@ Each state is one vector, laid out as the `state` of Gymnasium's class.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from gymnasium.spaces import Box, Discrete
 from jax import Array
 
 from canter.core.env import Env, Step
+from canter.envs import classic_art
 
 
 def _box(high: list[float]) -> Box:
@@ -26,6 +28,7 @@ class CartPole(Env):
     """Balance a pole on a cart (Barto, Sutton and Anderson 1983). State: x, x', angle, angle'."""
 
     TRACK, TILT = 2.4, math.radians(12)
+    fps = 50
 
     def __init__(self, sutton_barto_reward: bool = False) -> None:
         self.sutton_barto_reward = sutton_barto_reward
@@ -51,6 +54,13 @@ class CartPole(Env):
         reward = -1.0 * fallen if self.sutton_barto_reward else 1.0
         return state, Step(self.observe(state), reward, fallen)
 
+    def render(self, state: Array) -> np.ndarray:
+        x, _, angle, _ = state.tolist()
+        return classic_art.cart_pole(x, angle, self.TRACK)
+
+    def keys(self) -> dict[str, Any]:
+        return {"left": 0, "right": 1}
+
 
 class CartPoleNoVelocity(CartPole):
     """CartPole that shows only the two positions, so balancing it takes memory."""
@@ -65,6 +75,8 @@ class CartPoleNoVelocity(CartPole):
 
 class Pendulum(Env):
     """Swing a weak pendulum upright. State: angle from the top, and its rate."""
+
+    fps = 20
 
     def __init__(self, g: float = 10.0) -> None:
         self.g = g
@@ -83,6 +95,12 @@ class Pendulum(Env):
         spin = jnp.clip(spin + dt * (1.5 * self.g * jnp.sin(angle) + 3 * torque), -8, 8)
         state = jnp.stack([angle + dt * spin, spin])
         return state, Step(self.observe(state), -cost)
+
+    def render(self, state: Array) -> np.ndarray:
+        return classic_art.pendulum(state.tolist()[0])
+
+    def keys(self) -> dict[str, Any]:
+        return {"left": 2.0, "none": 0.0, "right": -2.0}
 
 
 class Acrobot(Env):
@@ -115,6 +133,12 @@ class Acrobot(Env):
         above = -jnp.cos(state[0]) - jnp.cos(state[0] + state[1]) > 1
         return state, Step(self.observe(state), above - 1.0, above)
 
+    def render(self, state: Array) -> np.ndarray:
+        return classic_art.acrobot(*state.tolist()[:2])
+
+    def keys(self) -> dict[str, Any]:
+        return {"left": 0, "none": 1, "right": 2}
+
     def _rates(self, state: Array, torque: Array) -> Array:
         """The equations of motion, for links of unit mass, length and inertia."""
         upper, elbow, upper_rate, elbow_rate = state
@@ -131,7 +155,7 @@ class Acrobot(Env):
 class MountainCar(Env):
     """Rock a weak car up a hill (Moore 1990). State: position and velocity."""
 
-    GOAL = 0.5
+    GOAL, fps = 0.5, 30
 
     def __init__(self, goal_velocity: float = 0.0) -> None:
         self.goal_velocity = goal_velocity
@@ -145,6 +169,12 @@ class MountainCar(Env):
     def step(self, state: Array, action: Array, key: Array) -> tuple[Array, Step]:
         state, arrived = self.drive(state, 0.001 * (action - 1))
         return state, Step(state, -1.0, arrived)
+
+    def render(self, state: Array) -> np.ndarray:
+        return classic_art.mountain_car(state.tolist()[0], self.GOAL)
+
+    def keys(self) -> dict[str, Any]:
+        return {"left": 0, "none": 1, "right": 2}
 
     def drive(self, state: Array, push: Array) -> tuple[Array, Array]:
         velocity = jnp.clip(state[1] + push - 0.0025 * jnp.cos(3 * state[0]), -0.07, 0.07)
@@ -166,3 +196,6 @@ class MountainCarContinuous(MountainCar):
     def step(self, state: Array, action: Array, key: Array) -> tuple[Array, Step]:
         state, arrived = self.drive(state, 0.0015 * jnp.clip(action[0], -1, 1))
         return state, Step(state, 100.0 * arrived - 0.1 * action[0] ** 2, arrived)
+
+    def keys(self) -> dict[str, Any]:
+        return {"left": -1.0, "none": 0.0, "right": 1.0}

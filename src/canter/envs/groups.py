@@ -43,6 +43,7 @@ class Groups(HostEnv):
         return joined(starts)
 
     def send(self, actions: Any, group: int = 0) -> None:
+        self._parts[group].noting = self.noting
         with self._naming(group):
             self._parts[group].send(actions)
 

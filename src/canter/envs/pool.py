@@ -46,10 +46,10 @@ class Local:
         except Exception as error:
             raise failure(error) from None
 
-    def step(self, action: Any) -> list[Any]:
+    def step(self, action: Any, keys: tuple[str, ...]) -> list[Any]:
         """`send` and `receive` in one, for the hot path."""
         try:
-            return self._simulators.step((action,))
+            return self._simulators.step((action,), keys)
         except Exception as error:
             raise failure(error) from None
 
@@ -120,16 +120,17 @@ class Pool(HostEnv):
         self._sent = unbatch(self.action_space, actions)
         if self.workers:
             for worker, lanes in zip(self._hosts, self._lanes, strict=True):
-                worker.send("step", self._sent[lanes])
+                worker.send("step", self._sent[lanes], self.noting)
 
     def receive(self, group: int = 0) -> HostStep:
         rows: list[Any] = []
-        valid, each = None, self._sent
+        valid, each, keys = None, self._sent, self.noting
         for index, host in enumerate(self._hosts):
             try:
-                rows += host.step(each[index]) if isinstance(host, Local) else host.receive()
+                rows += host.step(each[index], keys) if isinstance(host, Local) else host.receive()
             except SimulatorError as error:
-                rows += [(obs, 0.0, False, False, obs, None) for obs in self._replace(index, error)]
+                starts, blank = self._replace(index, error), np.full(len(keys), np.nan)
+                rows += [(obs, 0.0, False, False, obs, None, blank) for obs in starts]
                 valid = np.ones(self.num_envs, bool) if valid is None else valid
                 valid[self._lanes[index]] = False
         try:
@@ -154,7 +155,7 @@ class Pool(HostEnv):
                 self._hosts.pop().hang_up()
 
     def _gather(self, rows: list[Any], valid: np.ndarray | None) -> HostStep:
-        successors, rewards, terminations, truncations, fresh, won = zip(*rows, strict=True)
+        successors, rewards, terminations, truncations, fresh, won, noted = zip(*rows, strict=True)
         reward = checked_rewards(list(rewards), self.num_envs)
         obs = next_obs = self._spec.obs.encode_each(list(successors))
         terminated = truncated = first = self._nowhere
@@ -169,7 +170,8 @@ class Pool(HostEnv):
             if any(flag is not None for flag in won):
                 success = np.array([bool(flag) for flag in won])
         require_legal_action(self._spec, obs)
-        return HostStep(next_obs, reward, terminated, truncated, obs, first, valid, success)
+        step = HostStep(next_obs, reward, terminated, truncated, obs, first, valid, success)
+        return step._replace(noted=np.array(noted)) if self.noting else step
 
     def _start(self, index: int, made: gymnasium.Env | None = None) -> Worker | Local:
         lanes = self._lanes[index]

@@ -2,25 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from canter.core.errors import SettingError, unknown
+from canter.core.extras import require
 from canter.core.observations import Observation
 from canter.core.seeds import derive_seed
 from canter.envs.vector import Threaded
-
-
-def require(package: str, extra: str) -> ModuleType:
-    try:
-        return __import__(package)
-    except ImportError as error:
-        raise SettingError(
-            f"{package} cannot be imported ({error}). In canter's folder: pip install '.[{extra}]'"
-        ) from None
 
 
 class EnvPool(Threaded):

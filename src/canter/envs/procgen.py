@@ -30,6 +30,7 @@ RANGES = {
     "Plunder": ((4.5, 30), (3, 30)),
     "Starpilot": ((2.5, 64), (1.5, 35)),
 }
+KEYS = "left+down left left+up down none up right+down right right+up d a w s q e"
 NAMES = [f"{game}{mode}-v0" for game in RANGES for mode in ("Easy", "Hard")]
 PATTERN = re.compile(f"({'|'.join(RANGES)})(Easy|Hard|Extreme|Memory|Exploration)-v0")
 
@@ -71,6 +72,9 @@ class Procgen(EnvPool):
         own = {key: value for key, value in vars(options).items() if key != "split"}
         levels = {"start_level": options.seeds.start, "num_levels": len(options.seeds)}
         super().__init__(name, count, seed, own | levels | limit | {"channel_first": False})
+
+    def keys(self) -> dict[str, Any]:
+        return {keys: action for action, keys in enumerate(KEYS.split())}
 
     def _success(self, info: dict[str, Any]) -> np.ndarray:
         return info["prev_level_complete"] > 0

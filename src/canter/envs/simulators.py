@@ -16,6 +16,7 @@ from gymnasium.spaces import Dict, MultiBinary
 from gymnasium.wrappers import FrameStackObservation, TimeLimit
 
 from canter.core.errors import EnvError, SettingError, unknown
+from canter.core.infos import numbers_in, success_in
 from canter.core.observations import MASK, with_mask
 from canter.core.spaces import choices, simple_spaces
 
@@ -36,13 +37,6 @@ def flat_mask(mask: Any) -> np.ndarray:
     if isinstance(mask, list | tuple) and len(mask) and np.ndim(mask[0]):
         return np.concatenate([np.ravel(part) for part in mask])
     return np.ravel(mask)
-
-
-def success_in(info: Any, shape: tuple[int, ...]) -> Any:
-    """The flag, or the flags, that an info holds under either of the usual names."""
-    found = info.get("success", info.get("is_success")) if isinstance(info, dict) else None
-    is_flag = isinstance(found, int | float | np.generic | np.ndarray) and np.shape(found) == shape
-    return np.asarray(found) > 0 if is_flag and np.asarray(found).dtype.kind in "biuf" else None
 
 
 class MaskInObservation(gymnasium.ObservationWrapper):
@@ -110,8 +104,10 @@ class Simulators:
     def reset(self, seeds: list[int]) -> list[Any]:
         return [_reset(env, seed) for env, seed in zip(self.envs, seeds, strict=True)]
 
-    def step(self, actions: Sequence[Any]) -> list[tuple[Any, Any, bool, bool, Any, Any]]:
-        """For each: the successor, reward, two flags, and at an end a reset and any success."""
+    def step(self, actions: Sequence[Any], keys: Sequence[str] = ()) -> list[tuple[Any, ...]]:
+        """For each: the successor, reward, two flags, at an end a reset and any success, and the
+        numbers that its info holds under `keys`.
+        """
         rows = []
         for index, env in enumerate(self.envs):
             outcome = env.step(actions[index])
@@ -123,11 +119,12 @@ class Simulators:
                     f"info), but it returned {' '.join(reprlib.repr(outcome).split())}."
                 ) from None
             obs, reward = keep(obs), reward if isinstance(reward, float) else keep(reward)
+            noted = numbers_in(info, keys, ()) if keys else None
             if terminated or truncated:
                 flags, success = (bool(terminated), bool(truncated)), success_in(info, ())
-                rows.append((obs, reward, *flags, _reset(env, None), success))
+                rows.append((obs, reward, *flags, _reset(env, None), success, noted))
             else:
-                rows.append((obs, reward, False, False, None, None))
+                rows.append((obs, reward, False, False, None, None, noted))
         return rows
 
     def call(self, index: int, name: str, args: Any, kwargs: Any) -> Any:

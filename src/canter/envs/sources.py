@@ -36,6 +36,7 @@ from canter.envs.wrappers import FrameStack, TimeLimit
 
 SLOW_STEP = 5e-4  # seconds; a round trip to a worker costs about a tenth of this
 MOST_WORKERS = 32  # by default, or the number of cores if that is more
+Camera = Callable[[gymnasium.Env], gymnasium.Env]
 
 
 class EnvOptions(Settings):
@@ -63,9 +64,11 @@ def is_free(env: Any) -> bool:
 
 
 @contextmanager
-def opened(env: Any, options: EnvOptions, usual: int, seed: int) -> Iterator[Env | HostEnv]:
+def opened(
+    env: Any, options: EnvOptions, usual: int, seed: int, camera: Camera | None = None
+) -> Iterator[Env | HostEnv]:
     """`open_env`, closing afterwards whatever canter made."""
-    ready = open_env(env, options, usual, seed)
+    ready = open_env(env, options, usual, seed, camera)
     try:
         yield ready
     finally:
@@ -73,10 +76,13 @@ def opened(env: Any, options: EnvOptions, usual: int, seed: int) -> Iterator[Env
             ready.close()
 
 
-def open_env(env: Any, options: EnvOptions, usual: int, seed: int) -> Env | HostEnv:
+def open_env(
+    env: Any, options: EnvOptions, usual: int, seed: int, camera: Camera | None = None
+) -> Env | HostEnv:
     """A JAX environment, or a batch of simulators.
 
-    Unless the options say how many, there is one simulator, or `usual` of a free kind.
+    Unless the options say how many, there is one simulator, or `usual` of a free kind. A `camera`
+    is one more wrapper, under which a JAX environment is stepped from the host.
     """
     if isinstance(env, HostEnv | VectorEnv):
         return _ready_made(env, options, owned=False)
@@ -94,7 +100,7 @@ def open_env(env: Any, options: EnvOptions, usual: int, seed: int) -> Env | Host
         raise SettingError("env_kwargs cannot reach an instance. Pass the function that makes it.")
     elif callable(env):
         env = _bind(env, options.env_kwargs)
-    recipe = Recipe(env, options.wrappers, limit, stack)
+    recipe = Recipe(env, (*options.wrappers, *([camera] if camera else [])), limit, stack)
     workers = min(options.workers or 0, count)
     if workers and callable(env):
         return Pool(recipe, count, workers, options.step_timeout)
@@ -102,7 +108,7 @@ def open_env(env: Any, options: EnvOptions, usual: int, seed: int) -> Env | Host
     made = _make(env) if callable(env) else env
     if isinstance(made, HostEnv | VectorEnv):
         return _ready_made(made, options.replace(env_kwargs={}), owned=made is not env)
-    if isinstance(made, Env) and not _needs_host(options):
+    if isinstance(made, Env) and not (camera or _needs_host(options)):
         made = TimeLimit(made, limit) if limit else made
         return FrameStack(made, stack) if stack > 1 else made
     if isinstance(made, Env):

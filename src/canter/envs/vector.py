@@ -8,6 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from canter.core.env import HostEnv, HostStep
 from canter.core.errors import SettingError
+from canter.core.infos import numbers_in, success_in
 from canter.core.observations import BadValue, Observation, with_mask
 from canter.core.spec import Spec
 from canter.envs.checks import (
@@ -22,7 +23,6 @@ from canter.envs.simulators import (
     Simulators,
     flat_mask,
     has_mask_key,
-    success_in,
     with_mask_space,
 )
 
@@ -109,7 +109,13 @@ class Vector(HostEnv):
         success = self._success(info) if ended.any() else None
         lost = self._life_lost(info, self._first | ended) if self._life_lost else None
         self._first = first
-        return HostStep(next_obs, reward, terminated, truncated, obs, first, valid, success, lost)
+        step = HostStep(next_obs, reward, terminated, truncated, obs, first, valid, success, lost)
+        return step._replace(noted=self._noted(info, ended)) if self.noting else step
+
+    def _noted(self, info: dict[str, Any], ended: np.ndarray) -> np.ndarray:
+        """Where a lane was reset in the same step, the info beside the final one is the reset's."""
+        infos = info.get("final_info", info), info
+        return np.where(ended[:, None], *(numbers_in(x, self.noting, ended.shape) for x in infos))
 
     def _with_finals(self, obs: Observation, info: dict[str, Any], ended: Any) -> Observation:
         if "final_obs" not in info:

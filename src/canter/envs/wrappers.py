@@ -15,11 +15,14 @@ class Wrapper(Env):
     """Its state is a dict, with the wrapped environment's under `inner`."""
 
     def __init__(self, env: Env) -> None:
-        self.env, self.costly_reset = env, env.costly_reset
+        self.env, self.costly_reset, self.fps = env, env.costly_reset, env.fps
         self.observation_space, self.action_space = env.observation_space, env.action_space
 
     def render(self, state: Any) -> np.ndarray | None:
         return self.env.render(state["inner"])
+
+    def keys(self) -> dict[str, Any]:
+        return self.env.keys()
 
 
 class TimeLimit(Wrapper):

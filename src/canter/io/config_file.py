@@ -2,12 +2,14 @@
 
 import json
 import re
+import textwrap
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from canter.core.errors import SettingError
+from canter.io.files import write_atomically
 
 MOST_BYTES = 2**20
 
@@ -38,6 +40,23 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict | None):
         raise SettingError(f"{path} must hold names and values, such as a gamma of 0.98.")
     return settings or {}
+
+
+def write_config(path: Path, settings: Mapping[str, Any]) -> None:
+    """As YAML. Code that has no name to import becomes a comment."""
+    import yaml
+
+    def lines(name: str, value: Any) -> str:
+        text = yaml.safe_dump(
+            {name: value}, default_flow_style=None if isinstance(value, list | dict) else False
+        )
+        if any(
+            re.fullmatch("<.*>", str(x)) for x in (value if isinstance(value, list) else [value])
+        ):
+            return f"# Pass this again in Python:\n{textwrap.indent(text, '# ')}"
+        return text
+
+    write_atomically(path, "".join(lines(*item) for item in settings.items()).encode())
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -49,6 +49,31 @@ def write_atomically(path: Path, data: bytes) -> None:
             partial.unlink(missing_ok=True)
 
 
+def write_output(path: Path, data: bytes) -> None:
+    """A file that the user asked for, in a folder that is made if need be."""
+    with replacing(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """An open file that takes the place of `path` once it is whole."""
+    path = path.expanduser()
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write {path}: {error.strerror}. Choose another place."
+        ) from None
+
+
 def stamped(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return {**manifest, "format": FORMAT, "canter": __version__}
 
@@ -65,6 +90,17 @@ def parse_manifest(path: Path, text: str | bytes) -> dict[str, Any]:
             "Upgrade canter."
         )
     return manifest
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return parse_manifest(path, path.read_bytes())
+    except OSError as error:
+        raise Damaged(path, error.strerror) from None
+
+
+def write_json(path: Path, data: Mapping[str, Any]) -> None:
+    write_atomically(path, json.dumps(stamped(data), indent=1).encode() + b"\n")
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import math
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,12 +18,12 @@ from canter.core.errors import StorageError
 from canter.io.checkpoints import Checkpoint, Checkpoints
 from canter.io.files import (
     Damaged,
-    parse_manifest,
     read_arrays,
+    read_json,
     read_manifest,
-    stamped,
     write_arrays,
     write_atomically,
+    write_json,
     writing,
 )
 
@@ -51,7 +52,7 @@ def fresh_path(label: str) -> Path:
 
 def require_vacant(path: Path) -> None:
     """Refuse a place that holds a run, or anything that a run would write over."""
-    ours = ("run.json", "metrics.jsonl", "checkpoints", "*.safetensors", "seed-*")
+    ours = ("run.json", "metrics.jsonl", "checkpoints", "*.safetensors", "seed-*", "search.json")
     if path.is_file() or any(any(path.glob(pattern)) for pattern in ours):
         raise StorageError(
             f"{path} already holds a run or its files, which are never overwritten. "
@@ -93,30 +94,47 @@ class Folder:
             lock.release()
 
     def read_settings(self) -> dict[str, Any]:
-        settings = parse_manifest(self._settings, self._settings.read_bytes())
+        settings = read_json(self._settings)
         for key in {"method", "env", "agent", "addons", "options"} - settings.keys():
             raise Damaged(self._settings, f"it has no {key!r}")
         return settings
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
-        write_atomically(self._settings, json.dumps(stamped(settings), indent=1).encode() + b"\n")
+        write_json(self._settings, settings)
 
     def log(self, row: Mapping[str, float]) -> None:
         with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
     def read_metrics(self) -> list[dict[str, float]]:
-        """Every whole row. A crash can leave half of the last one."""
+        """Every whole row. Lines of the same step are one row. A crash can leave half a line."""
         lines = self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise Damaged(self._metrics, error) from None
+        rows: dict[float, dict[str, float]] = {}
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip():
+                    row = json.loads(line)
+                    if not all(map(math.isfinite, row.values())):
+                        raise ValueError
+                    rows.setdefault(row["steps"], {}).update(row)
+            except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+                raise Damaged(self._metrics, f"line {number} is not a row of numbers") from None
+        return list(rows.values())
 
-    def rewind_metrics(self, steps: int) -> None:
-        """Drop the rows that lie beyond a checkpoint, since they will be logged again."""
-        rows = [json.dumps(row) + "\n" for row in self.read_metrics() if row["steps"] <= steps]
-        write_atomically(self._metrics, "".join(rows).encode())
+    def rewind(self, steps: int) -> list[dict[str, float]]:
+        """Drop the rows and videos that lie beyond a checkpoint, since they will be made again."""
+        rows = [row for row in self.read_metrics() if row["steps"] <= steps]
+        write_atomically(self._metrics, "".join(json.dumps(row) + "\n" for row in rows).encode())
+        for video in self.videos():
+            if int(video.stem) > steps:
+                video.unlink()
+        return rows
+
+    def video_path(self, steps: int) -> Path:
+        return self.path / "videos" / f"{steps:012d}.gif"
+
+    def videos(self) -> list[Path]:
+        return sorted(self.path.glob(f"videos/{'[0-9]' * 12}.gif"))
 
     def policy_path(self, best: bool = False) -> Path:
         return self.path / ("best.safetensors" if best else "policy.safetensors")
@@ -130,7 +148,8 @@ class Folder:
         self.checkpoints.keep_only([*recent, best])
 
     def write_policy(self, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
-        about = {key: manifest[key] for key in ("method", "agent", "addons", "spec", "steps")}
+        keys = "method", "agent", "addons", "spec", "steps", "times", "stopped"
+        about = {key: manifest[key] for key in keys if key in manifest}
         if manifest["best"]["steps"] == manifest["steps"]:
             write_arrays(self.policy_path(best=True), policy_part(arrays), about)
         write_arrays(self.policy_path(), policy_part(arrays), about)

@@ -48,20 +48,32 @@ class Hybrid:
     def mode(self) -> Action:
         return self.squashed(Action(_best(self._table()), self.mean))
 
+    def with_noise(self, noise: Array) -> Action:
+        """The sample that standard normal `noise` [..., choices + dimensions] stands for."""
+        discrete, continuous = jnp.split(noise, [len(self.actions.sizes)], axis=-1)
+        chosen = _quantile(jax.nn.softmax(self._table()), discrete)
+        return self.squashed(Action(chosen, self.mean + jnp.exp(self.log_std) * continuous))
+
+    def probabilities(self) -> Array:
+        """Of each option of each choice, side by side."""
+        return self._side_by_side(jax.nn.softmax(self._table()))
+
+    def probability_of(self, action: Action) -> Array:
+        """That of an action's discrete part."""
+        return choose(jax.nn.softmax(self._table()), action.discrete).prod(-1)
+
     def averaged(self) -> "Hybrid":
         """Over the first axis: the mean probability of each option, and the mean Gaussian."""
-        log_p = jax.nn.logsumexp(jax.nn.log_softmax(self._table()), axis=0)
-        real = np.arange(log_p.shape[-1]) < np.array(self.actions.sizes, int)[:, None]
+        logits = self._side_by_side(jax.nn.logsumexp(jax.nn.log_softmax(self._table()), axis=0))
         log_std = jnp.broadcast_to(self.log_std, self.mean.shape).mean(0)
-        logits, mask = log_p[(..., *real.nonzero())], None if self.mask is None else self.mask[0]
+        mask = None if self.mask is None else self.mask[0]
         return replace(self, logits=logits, mean=self.mean.mean(0), log_std=log_std, mask=mask)
 
     def log_prob(self, draw: Action) -> Array:
         log_p = jax.nn.log_softmax(self._table())
-        chosen = draw.discrete[..., None] == jnp.arange(log_p.shape[-1])
         noise = (draw.continuous - self.mean) * jnp.exp(-self.log_std)
         gaussian = -0.5 * noise**2 - self.log_std - 0.5 * math.log(2 * math.pi)
-        return jnp.where(chosen, log_p, 0.0).sum((-2, -1)) + gaussian.sum(-1)
+        return choose(log_p, draw.discrete).sum(-1) + gaussian.sum(-1)
 
     def entropy(self) -> Array:
         log_p = jax.nn.log_softmax(self._table())
@@ -93,6 +105,10 @@ class Hybrid:
         columns = np.where(real, (np.cumsum(sizes) - sizes)[:, None] + options, 0)
         return jnp.where(real, logits[..., columns], 2 * ILLEGAL)
 
+    def _side_by_side(self, table: Array) -> Array:
+        real = np.arange(table.shape[-1]) < np.array(self.actions.sizes, int)[:, None]
+        return table[(..., *real.nonzero())]
+
 
 @dataclass(frozen=True)
 class EpsilonGreedy:
@@ -115,6 +131,19 @@ class EpsilonGreedy:
         explore = noise[..., :1] < self.epsilon
         return self._action(self._legal_best(jnp.where(explore, noise[..., 1:], self.q)))
 
+    def with_noise(self, noise: Array) -> Action:
+        """The sample that the first column of standard normal `noise` stands for."""
+        return self._action(_quantile(self._joint(), noise[..., 0]))
+
+    def probabilities(self) -> Array:
+        """Of each option of each choice, side by side."""
+        joint = self._joint().reshape(*self.q.shape[:-1], *self._sizes)
+        axes = range(-len(self._sizes), 0)
+        return jnp.concatenate([joint.sum([a for a in axes if a != kept]) for kept in axes], -1)
+
+    def probability_of(self, action: Action) -> Array:
+        return choose(self._joint(), joint_index(self.actions, action))
+
     def averaged(self) -> "EpsilonGreedy":
         """Over the first axis: the mean value of each action."""
         return replace(self, q=self.q.mean(0), mask=None if self.mask is None else self.mask[0])
@@ -123,12 +152,20 @@ class EpsilonGreedy:
     def _sizes(self) -> tuple[int, ...]:
         return self.actions.sizes
 
+    def _legal(self, values: Array, otherwise: float) -> Array:
+        if self.mask is None:
+            return values
+        parts = np.indices(self._sizes).reshape(len(self._sizes), -1).T
+        legal = self.mask[..., parts + np.cumsum(self._sizes) - self._sizes].all(-1)
+        return jnp.where(legal, values, otherwise)
+
     def _legal_best(self, scores: Array) -> Array:
-        if self.mask is not None:
-            parts = np.indices(self._sizes).reshape(len(self._sizes), -1).T
-            legal = self.mask[..., parts + np.cumsum(self._sizes) - self._sizes].all(-1)
-            scores = jnp.where(legal, scores, -jnp.inf)
-        return _best(scores)
+        return _best(self._legal(scores, -jnp.inf))
+
+    def _joint(self) -> Array:
+        legal = self._legal(jnp.ones_like(self.q), 0)
+        best = jax.nn.one_hot(self.best(), self.q.shape[-1])
+        return (1 - self.epsilon) * best + self.epsilon * legal / legal.sum(-1, keepdims=True)
 
     def _action(self, index: Array) -> Action:
         discrete = jnp.stack(jnp.unravel_index(index, self._sizes), axis=-1)
@@ -142,3 +179,18 @@ def joint_index(actions: Actions, action: Action) -> Array:
 
 def _best(scores: Array) -> Array:
     return jax.lax.argmax(scores, scores.ndim - 1, jnp.int32)
+
+
+def choose(table: Array, index: Array) -> Array:
+    """The entry at `index` along the last axis."""
+    return jnp.where(index[..., None] == jnp.arange(table.shape[-1]), table, 0.0).sum(-1)
+
+
+def _quantile(probabilities: Array, noise: Array) -> Array:
+    """The option that a standard normal number falls on. It is never one of no probability."""
+    reached = probabilities.cumsum(-1)
+    goal = (0.5 + 0.5 * jax.lax.erf(noise / math.sqrt(2)))[..., None] * reached[..., -1:]
+    order = jnp.arange(1.0, reached.shape[-1] + 1)  # if rounding reaches none, the last is taken
+    return _best(
+        jnp.where(probabilities > 0, jnp.where(reached >= goal, 1 / order, -1 / order), -2)
+    )

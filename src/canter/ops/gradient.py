@@ -14,6 +14,7 @@ from jax import Array
 
 from canter.core.curves import Clock, Curve
 from canter.core.errors import unknown
+from canter.core.trees import named
 from canter.core.types import Metrics
 
 Rule: TypeAlias = str | optax.GradientTransformation | Callable[..., optax.GradientTransformation]
@@ -56,16 +57,27 @@ class Optimizer:
     weight_decay: float | None = None
     momentum: float = 0.9
     epsilon: float = 1e-8
+    log_norms: bool = False
 
     def init(self, model: Any) -> Any:
         weights = _trained(model)
         return self._transform(0.0, weights).init(weights)
 
     def step(
-        self, loss: Callable[[Any], tuple[Array, Metrics]], model: Any, state: Any, clock: Clock
+        self,
+        loss: Callable[[Any], tuple[Array, Metrics]],
+        model: Any,
+        state: Any,
+        clock: Clock,
+        part: str = "",
     ) -> tuple[Any, Any, Metrics]:
-        """Move `model` down the gradient of `loss(model)`, which also returns metrics."""
+        """Move `model` down the gradient of `loss(model)`, which also returns metrics.
+
+        `part` is its name in the logged norms, if it is not the method's whole model.
+        """
         gradient, metrics = eqx.filter_grad(loss, has_aux=True)(model)
+        if self.log_norms:
+            metrics = metrics | layer_norms("gradient", {part: gradient} if part else gradient)
         weights = _trained(model)
         transform = self._transform(clock.read(self.learning_rate), weights)
         updates, state = transform.update(_trained(gradient), state, weights)
@@ -115,6 +127,15 @@ class Optimizer:
             known = ["momentum", "muon", *filter(_is_optimizer, dir(optax))]
             raise unknown("optimizer", self.rule, known)
         return getattr(optax, self.rule)(rate)
+
+
+def layer_norms(kind: str, model: Any) -> Metrics:
+    """The Euclidean norm of each layer's weights and biases together."""
+    layers: dict[str, list[Array]] = {}
+    for name, leaf in named(_trained(model)).items():
+        layers.setdefault(name.removesuffix(".weight").removesuffix(".bias"), []).append(leaf)
+    sized = {name: leaves for name, leaves in layers.items() if optax.tree.size(leaves)}
+    return {f"{kind}_norm/{name}": optax.tree.norm(leaves) for name, leaves in sized.items()}
 
 
 def _is_tracked(part: Any) -> bool:

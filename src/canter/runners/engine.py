@@ -23,9 +23,10 @@ from canter.core.seeds import seed_words
 from canter.core.spec import Spec
 from canter.core.trees import filled
 from canter.core.types import Schedule, Trajectory
+from canter.ops.gradient import layer_norms
 from canter.replay.ring import Replay, Ring
 
-MOST_METRICS = 32
+MOST_METRICS, MOST_WITH_NORMS = 32, 512
 PURPOSES = ("init", "act", "sample", "update", "env", "round")
 
 
@@ -64,11 +65,6 @@ class Tally(NamedTuple):
     updates: Any
     gauges: Any
 
-    @classmethod
-    def empty(cls, *lead: int) -> "Tally":
-        slots = np.zeros((*lead, MOST_METRICS), np.float32)
-        return cls(slots, np.zeros(lead, np.float32), slots)
-
 
 @dataclass(frozen=True)
 class Engine:
@@ -80,14 +76,21 @@ class Engine:
     lanes: int
     total_steps: Any
     schedule: Schedule
+    debug_nans: bool = False
     names: dict[str, list[str]] = field(default_factory=dict)  # of a tally's slots, once traced
 
     @classmethod
     def of(
-        cls, agent: Agent, addons: tuple[Addon, ...], spec: Spec, lanes: int, steps: int
+        cls,
+        agent: Agent,
+        addons: tuple[Addon, ...],
+        spec: Spec,
+        lanes: int,
+        steps: int,
+        debug_nans: bool = False,
     ) -> "Engine":
         agent.check(spec)
-        return cls(agent, addons, spec, lanes, float(steps), agent.schedule(lanes))
+        return cls(agent, addons, spec, lanes, float(steps), agent.schedule(lanes), debug_nans)
 
     @property
     def steps_per_iteration(self) -> int:
@@ -99,6 +102,10 @@ class Engine:
         if plan.buffer_size is None:
             return None
         return Ring.sized(self.spec, self.lanes, plan.buffer_size, plan.rollout, plan.window)
+
+    def empty_tally(self, *lead: int) -> Tally:
+        slots = np.zeros((*lead, self._most_metrics), np.float32)
+        return Tally(slots, np.zeros(lead, np.float32), slots)
 
     def clock(self, iteration: Any, time: Any = 0) -> Clock:
         rounds = jnp.float32(iteration) * self.schedule.rollout + jnp.float32(time)
@@ -179,7 +186,9 @@ class Engine:
             stats[name], carries[name] = addon.update(
                 stats[name], carries[name], rollout, self.agent
             )
-        tally = Tally(sums, tally.updates + due, self._slots("gauges", self.agent.gauges(clock)))
+        norms = layer_norms("weight", model) if self.agent.log_norms else {}
+        gauges = self._slots("gauges", self.agent.gauges(clock) | norms)
+        tally = Tally(sums, tally.updates + due, gauges)
         return State(PurePolicy(model, stats, policy.addons), learner, carries, replay), tally
 
     def read(self, tally: Tally) -> dict[str, float]:
@@ -206,12 +215,16 @@ class Engine:
             int(whole) + (phase + rate.numerator >= rate.denominator).astype(jnp.int32)
         )
 
+    @property
+    def _most_metrics(self) -> int:
+        return MOST_WITH_NORMS if self.agent.log_norms else MOST_METRICS
+
     def _slots(self, kind: str, values: Mapping[str, Array]) -> Array:
-        if len(values) > MOST_METRICS:
-            raise SettingError(f"A method can log {MOST_METRICS} metrics, not {len(values)}.")
+        if len(values) > (most := self._most_metrics):
+            raise SettingError(f"A method can log {most} metrics, not {len(values)}.")
         self.names[kind] = list(values)
         means = jnp.array([jnp.mean(value) for value in values.values()], jnp.float32)
-        return jnp.pad(means, (0, MOST_METRICS - len(values)))
+        return jnp.pad(means, (0, most - len(values)))
 
 
 def _as_seen(policy: PurePolicy, batch: Trajectory, key: Array) -> Trajectory:

@@ -152,13 +152,20 @@ class FusedRunner(Runner):
     name = "fused"
 
     def __init__(
-        self, engine: Engine, env: Env, seeds: Sequence[int], device: str, interrupts: Interrupts
+        self,
+        engine: Engine,
+        env: Env,
+        seeds: Sequence[int],
+        device: str,
+        interrupts: Interrupts,
+        programs: dict[Any, Any] | None = None,
     ) -> None:
+        self._programs = {} if programs is None else programs
         self.engine, self._env, self._seed_list, self._interrupts = engine, env, seeds, interrupts
         self.device = device_for(engine, device, engine.lanes * len(seeds))
         self._lead = (len(seeds),) if len(seeds) > 1 else ()
         self._seeds = np.stack([seed_table(seed) for seed in seeds]).reshape(*self._lead, -1, 2)
-        self._tally = Tally.empty(*self._lead)
+        self._tally = self.engine.empty_tally(*self._lead)
         # The method's floats are arguments, so that runs which differ in them share a program.
         self._knobs = [np.float32(x) for x in jax.tree.leaves((engine.agent, engine.total_steps))]
 
@@ -194,7 +201,7 @@ class FusedRunner(Runner):
             self.intact = True
 
     def metrics(self) -> list[dict[str, float]]:
-        tally, self._tally = self._tally, Tally.empty(*self._lead)
+        tally, self._tally = self._tally, self.engine.empty_tally(*self._lead)
         return [
             self._episodes(member) | self.engine.read(self._one(tally, member))
             for member in range(len(self._seed_list))
@@ -259,5 +266,14 @@ class FusedRunner(Runner):
             return jax.tree.leaves(carry), tally, fault
 
         args = leaves, self._tally, self._seeds, self._knobs, np.zeros(2, np.int32)
-        run_all = self._over_seeds(run, (0, 0, 0, None, None))
-        self._run = Program(run_all, self.device, *args, donate=0).compile().result()
+        run_all, engine = self._over_seeds(run, (0, 0, 0, None, None)), self.engine
+        if engine.debug_nans:  # an environment's own state may well hold an infinity
+            private = [i for i, name in enumerate(self._names) if name.startswith("lanes.env")]
+            self._run = Program(run_all, self.device, *args).watched(private)
+            return
+        kind = id(self._env), layout, engine.schedule, self._structure, tuple(leaves), self.device
+        if kind not in self._programs:
+            compiled = Program(run_all, self.device, *args, donate=0).compile().result()
+            self._programs[kind] = compiled, engine.names, self._env  # which keeps its id taken
+        self._run, names, _ = self._programs[kind]
+        engine.names.update(names)

@@ -1,6 +1,7 @@
 """The host runner: simulators stepped from Python."""
 
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ class HostRunner(Runner):
             engine.lanes // envs.groups,
         )
         self._waiting = [part_of(start, group, size) for group in range(envs.groups)]
+        self._learning = self._collecting = self._simulating = 0.0
 
     @property
     def iteration(self) -> int:  # type: ignore[override]
@@ -49,8 +51,16 @@ class HostRunner(Runner):
     def advance(self, iterations: int) -> None:
         stepper, end = self._stepper, self.iteration + iterations
         while stepper.iteration < end:
-            if not stepper.learn():
+            began = perf_counter()
+            if stepper.learn():
+                self._learning += perf_counter() - began
+            else:
                 self._collect(stepper.backlog.lacking)
+                self._collecting += perf_counter() - began
+
+    def times(self) -> dict[str, float]:
+        acting = max(self._collecting - self._simulating, 0)
+        return {"simulating": self._simulating, "acting": acting, "learning": self._learning}
 
     def _collect(self, steps: int) -> None:
         """While the policy acts for one group, the others are stepping. All rest at the end."""
@@ -58,7 +68,9 @@ class HostRunner(Runner):
         for time in range(steps + 1):
             for group, (obs, first) in enumerate(waiting):
                 if time:
+                    began = perf_counter()
                     step = envs.receive(group)
+                    self._simulating += perf_counter() - began
                     stepper.record(step)
                     waiting[group] = obs, first = step.obs, step.first
                 if time < steps:

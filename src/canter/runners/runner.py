@@ -1,8 +1,9 @@
 """What the training loop needs of a runner, and the parts that runners have in common."""
 
 import math
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from canter.core.policy import Policy, policy_shapes
 from canter.core.trees import mismatch
 from canter.runners.engine import Engine
 
+CHUNK_SECONDS = 0.2  # how long Ctrl-C and the display may have to wait
 WINDOW = 100  # the episodes that recent statistics cover
 Arrays = Mapping[str, Any]
 
@@ -26,10 +28,24 @@ class Runner(ABC):
     device: Any
     iteration = 0
     intact = True  # whether the state is still fit to save
+    _chunk = 1
 
     @property
     def steps(self) -> int:
         return self.iteration * self.engine.steps_per_iteration
+
+    def chunks_until(self, steps: int) -> Iterator[float]:
+        """Train until there are this many steps, pausing often to give the seconds just spent."""
+        while (left := -(-steps // self.engine.steps_per_iteration) - self.iteration) > 0:
+            count, began = min(self._chunk, left), time.perf_counter()
+            self.advance(count)
+            spent = time.perf_counter() - began
+            self._chunk = max(int(count * CHUNK_SECONDS / spent), 1)
+            yield spent
+
+    def times(self) -> dict[str, float]:
+        """The seconds that it has spent on each part of training, where it can tell them apart."""
+        return {}
 
     @abstractmethod
     def start(self, weights: Arrays) -> None:

@@ -55,7 +55,7 @@ class Stepper:
         # Seeds, the iteration, the turn within it, and where a group's episodes start.
         rest = np.zeros(2 + lanes // groups, np.uint32)
         self._header = np.concatenate([seed_table(seed).ravel(), rest])
-        self._tally, self._warned = Tally.empty(), False
+        self._tally, self._warned = engine.empty_tally(), False
 
     def start(self, weights: Arrays) -> None:
         first = self._trace_init(weights)
@@ -149,7 +149,7 @@ class Stepper:
         return bool(np.asarray(self._tally.updates))
 
     def metrics(self) -> dict[str, float]:
-        tally, self._tally = self._tally, Tally.empty()
+        tally, self._tally = self._tally, self.engine.empty_tally()
         dropped = {"dropped_steps": self.backlog.dropped} if self.backlog.dropped else {}
         return self.scores.metrics() | self.engine.read(tally) | dropped
 
@@ -205,5 +205,8 @@ class Stepper:
             Row(obs, acting.shapes[0], reward, obs, flag, flag, flag),
         )
         args = leaves, self._tally, self._blank_rows, self._header
-        self._learn = Program(learn, self.device, *args, donate=0).compile().result()
-        self._act = act_later.result()
+        if engine.debug_nans:
+            self._learn, self._act = Program(learn, self.device, *args).watched(), acting.watched()
+        else:
+            self._learn = Program(learn, self.device, *args, donate=0).compile().result()
+            self._act = act_later.result()

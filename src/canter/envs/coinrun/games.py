@@ -20,6 +20,7 @@ from canter.envs.coinrun.world import Level, Theme
 
 LAST_COIN = 10.0  # each earlier one is worth 1
 ZOOM = 8  # of the picture for people
+KEYS = "none right left up right+up left+up down"
 
 
 class State(NamedTuple):
@@ -79,6 +80,9 @@ class CoinRun(Env):
         backdrop = atlas.background(int(state.theme.background), ZOOM)[None]
         alone = state._replace(theme=state.theme._replace(background=jnp.int32(0)))
         return np.array(self._large(alone, backdrop))
+
+    def keys(self) -> dict[str, Any]:
+        return {keys: action for action, keys in enumerate(KEYS.split())}
 
     @cached_property
     def _large(self) -> Callable[[State, np.ndarray], Array]:

@@ -1,0 +1,52 @@
+"""Reading JAX's traced programs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import Literal, jaxprs_in_params
+
+CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
+
+
+def unclosed(program: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr, and the values of its constants."""
+    return getattr(program, "jaxpr", program), list(getattr(program, "consts", ()))
+
+
+def callee(equation: Any) -> Any:
+    """The program that an equation calls once, with its own arguments, or else None."""
+    if equation.primitive.name not in CALLS:
+        return None
+    params = equation.params
+    return params.get("jaxpr") or params.get("call_jaxpr") or next(jaxprs_in_params(params))
+
+
+def reader(values: dict[Any, Any]) -> Callable[[Sequence[Any]], list[Any]]:
+    return lambda atoms: [x.val if isinstance(x, Literal) else values[x] for x in atoms]
+
+
+def scan_parts(equation: Any) -> tuple[int, int]:
+    """How many of a scan's inputs are constant, and how many are carried. The rest are scanned."""
+    body = unclosed(equation.params["jaxpr"])[0]
+
+    def whole(outer: Any, inner: Any) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carried = whole(equation.outvars, body.outvars)
+    return whole(equation.invars, body.invars) - carried, carried
+
+
+def is_jax_own(program: Any) -> bool:
+    """JAX's own functions do not know which of a user's lines called them."""
+    return f"{jax.__path__[0]}/" in unclosed(program)[0].debug_info.func_src_info
+
+
+def name_of(equation: Any) -> str:
+    return equation.params.get("name", equation.primitive.name)
+
+
+def source_of(equation: Any) -> str:
+    """The file, line and function that an equation was traced from."""
+    return source_info_util.summarize(equation.source_info) or "an unknown line"

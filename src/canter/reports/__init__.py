@@ -1,0 +1,1 @@
+"""A report on runs: one page, and its figures."""

@@ -1,0 +1,1 @@
+"""ONNX files: writing a policy as one, and running one."""

@@ -1,0 +1,64 @@
+"""Training that writes nothing, and keeps its environments and programs for the next run."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from canter.analysis.evaluation import scoring
+from canter.config import Plan
+from canter.core.env import HostEnv
+from canter.core.errors import diverged
+from canter.core.interrupts import Interrupts
+from canter.core.seeds import derive_seed
+from canter.envs.sources import EnvOptions, opened
+from canter.run import is_finite, starting_weights
+from canter.wiring import apart, engine_for, runner_for
+
+
+class Bench(ExitStack):
+    """`programs` holds one compiled program for each shape of run on a JAX environment."""
+
+    def __init__(self, interrupts: Interrupts) -> None:
+        super().__init__()
+        self._interrupts, self._has_simulators = interrupts, False
+        self._open: dict[str, Any] = {}
+        self.programs: dict[Any, Any] = {}
+
+    def scores(self, plan: Plan, seed: int, checks: int, purpose: str) -> Iterator[float]:
+        """Train one seed, and score it `checks` times on the episodes of that `purpose`."""
+        options, (env, score) = plan.options, self._environments(plan, purpose)
+        engine, env_seed = engine_for(plan, env), derive_seed(seed, "env", 0)
+        runner = runner_for(
+            engine, env, [seed], env_seed, options.device, self._interrupts, self.programs
+        )
+        runner.start(starting_weights(plan, engine.spec))
+        for check in range(1, checks + 1):
+            for _ in runner.chunks_until(math.ceil(options.steps * check / checks)):
+                pass
+            if not is_finite(policy := runner.policy(0)):
+                raise diverged(runner.steps)
+            yield score(policy).metrics()[options.monitored]
+
+    def _environments(self, plan: Plan, purpose: str) -> tuple[Any, Any]:
+        options = plan.options
+        key = repr([getattr(options, name) for name in EnvOptions.hints()])
+        if self._has_simulators and key + purpose not in self._open:  # never two sets at once
+            self.close()
+            self._open.clear()
+        if key not in self._open:
+            self._open[key] = self.enter_context(
+                opened(plan.env, options, plan.agent.usual_envs, 0)
+            )
+            self._has_simulators = isinstance(self._open[key], HostEnv)
+        if key + purpose not in self._open:
+            making, seed = (
+                apart(plan, self._open[key], "Tuning"),
+                derive_seed(options.seed, purpose),
+            )
+            episodes, measures = options.eval_episodes, options.all_measures
+            assert episodes is not None
+            self._open[key + purpose] = self.enter_context(
+                scoring(plan.env, making, episodes, seed, None, options.device, measures)
+            )
+        return self._open[key], self._open[key + purpose]

@@ -1,0 +1,1 @@
+"""Watching episodes: in a window, in a video, or at the keyboard."""
