@@ -8,10 +8,13 @@ new episode.
 """
 
 import json
+import os
 import sys
 from functools import reduce
 from operator import getitem
 from typing import Any
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports to its makers
 
 import numpy as np
 import onnxruntime

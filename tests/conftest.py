@@ -18,6 +18,7 @@ def pytest_configure(config):
     os.environ["XDG_CACHE_HOME"] = str(ROOT / ".test_cache")
     os.environ["PYTHONPATH"] = str(ROOT)  # commands that tests start can import tests.tasks
     os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests import onnxruntime themselves
     signal.signal(signal.SIGINT, signal.default_int_handler)  # children must not inherit "ignore"
     from canter.core.device import configure
 

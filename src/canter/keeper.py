@@ -1,7 +1,8 @@
 """Keeping one seed's folder up to date: its settings, metrics, checkpoints and best policy."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from canter.config import Plan, flat_settings
@@ -71,9 +72,10 @@ class Keeper:
         score = self._sign * self.row[self._by] if self._by in self.row else -math.inf
         return score >= self._sign * self._best["score"]
 
-    def save(self, arrays: Mapping[str, Any], steps: int, **place: Any) -> None:
+    def saving(self, arrays: Mapping[str, Any], steps: int, **place: Any) -> Callable[[], None]:
+        """What writes this checkpoint, in any thread."""
         if self.at_best:
             score = {"by": self._by, "score": self.row[self._by]} if self._by in self.row else {}
             self._best = {"steps": steps, **score}
         manifest = self._settings | {"steps": steps, "best": self._best, **place}
-        self.folder.save(arrays, manifest, self._options.keep_checkpoints)
+        return partial(self.folder.save, arrays, manifest, self._options.keep_checkpoints)

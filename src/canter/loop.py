@@ -7,6 +7,8 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from canter.analysis.evaluation import scoring
 from canter.analysis.scores import Score
 from canter.catalogue import name_of
@@ -17,12 +19,13 @@ from canter.core.interrupts import Interrupts
 from canter.core.policy import Policy
 from canter.core.seeds import derive_seed
 from canter.core.spec import Spec
+from canter.io.background import Background
 from canter.io.checkpoints import Checkpoint
 from canter.io.dashboards import require_dashboards
-from canter.io.folder import Folder
+from canter.io.folder import Folder, policy_part
 from canter.keeper import Keeper
 from canter.progress import Progress
-from canter.run import Report, Run, is_finite, starting_weights
+from canter.run import Report, Run, starting_weights
 from canter.runners.engine import Engine
 from canter.runners.fused import FusedRunner
 from canter.runners.host import HostRunner
@@ -34,6 +37,7 @@ from canter.viewing.stage import Stage, staged
 from canter.wiring import apart, engine_for, runner_for
 
 CHECKPOINT_SECONDS = 600.0
+COPIED_BYTES = 2**28
 VIDEO_STEPS, VIDEO_WIDTH = 1000, 400
 ASIDE = ("evaluating", "filming")  # what a run's `seconds` leave out
 
@@ -62,7 +66,7 @@ class Loop:
         self._env_seed, self._saved, self._interrupts = env_seed, saved, interrupts
         label = f"{name_of(type(plan.agent))} on {plan.env_name}"
         self._progress = Progress(label, plan.options.steps, progress)
-        self._watch = Stopwatch()
+        self._watch, self._writer = Stopwatch(), Background()
         self.runs: list[Run] = []
 
     def reports(self) -> Generator[Callable[[], Report], None, None]:
@@ -73,6 +77,7 @@ class Loop:
             self._evaluator, self._stage = self._make_evaluator(stack), self._make_stage(stack)
             stack.enter_context(self._progress.showing())
             with self._interrupts:
+                stack.callback(self._writer.abandon)
                 self._start(stack)
                 stack.push(self._finish)
             yield from self._train()
@@ -130,6 +135,7 @@ class Loop:
         self._stopped = stop_reason(self._keepers[0].rows, self.plan.options)
         if not saved:
             self._save()
+            self._writer.wait()  # a folder that cannot hold a run fails before training
         elif runner.name == "host" and runner.steps < self.plan.options.steps and not self._stopped:
             self._progress.say("Simulators cannot be restored, so each starts a new episode.")
 
@@ -145,6 +151,7 @@ class Loop:
             marks = {job: min((runner.steps // n + 1) * n, total) for job, n in periods.items()}
             for seconds in runner.chunks_until(min(marks.values())):
                 self._watch.spent["training"] += seconds
+                self._writer.check()
                 if self._progress.is_due():
                     self._show()
                 if time.perf_counter() - self._checkpoint_time > CHECKPOINT_SECONDS:
@@ -187,14 +194,23 @@ class Loop:
                 record_clip(policy, stage, path, VIDEO_STEPS, VIDEO_WIDTH)
 
     def _save(self) -> None:
+        """A small state is copied, and written while training goes on."""
         runner = self._runner
         with self._interrupts, self._watch.timing("saving"):
-            self._require_finite(map(is_finite, self._policies()))
+            self._writer.wait()
+            states = [runner.arrays(member) for member in range(len(self._seeds))]
+            small = sum(x.nbytes for state in states for x in state.values()) <= COPIED_BYTES
+            if small:
+                states = [{name: np.array(x) for name, x in state.items()} for state in states]
+            weights = (x for state in states for x in policy_part(state).values())
+            self._require_finite(np.isfinite(np.asarray(x)).all() for x in weights)
             place = {"iteration": runner.iteration, "seconds": self._seconds()}
             times = self._watch.totals(self._earlier.get("times", {}), runner.times())
-            for member, keeper in enumerate(self._keepers):
-                arrays = runner.arrays(member)
-                keeper.save(arrays, runner.steps, **place, times=times, stopped=self._stopped)
+            about: dict[str, Any] = place | {"times": times, "stopped": self._stopped}
+            pairs = zip(self._keepers, states, strict=True)
+            self._writer.start([keeper.saving(x, runner.steps, **about) for keeper, x in pairs])
+            if not small:
+                self._writer.wait()
             self._checkpointed, self._checkpoint_time = runner.steps, time.perf_counter()
 
     def _require_finite(self, checks: Iterable[bool]) -> None:
@@ -207,15 +223,16 @@ class Loop:
 
     def _finish(self, _: object, error: BaseException | None, __: object) -> None:
         runner = self._runner
-        if not runner.intact or isinstance(error, StorageError):
-            return
         with self._interrupts:
+            if not runner.intact or isinstance(error, StorageError):
+                return
             # After a fault, that fault is the news, not a second one from trying to save.
             with suppress(*([CanterError] if isinstance(error, Exception) else [])):
                 if runner.steps > self._logged:
                     self._log()
                 if runner.steps > self._checkpointed:
                     self._save()
+                self._writer.wait()
             self._show()
             timing = (
                 time.perf_counter() - self._watch.began,
@@ -230,6 +247,8 @@ class Loop:
             ]
 
     def _report(self, member: int) -> Report:
+        with self._interrupts:
+            self._writer.wait()  # the caller may look in the folder
         keeper, policy = self._keepers[member], self._runner.policy(member)
         seed, row, note = self._seeds[member], keeper.row, partial(keeper.note, keeper.row)
         return Report(seed, self._runner.steps, row, keeper.folder.path, policy, note)

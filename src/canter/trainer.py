@@ -119,7 +119,7 @@ class Trainer:
             if not ours or max(folder.checkpoints.steps(), default=0) > self.steps:
                 require_vacant(folder.path)
             keeper = Keeper(folder, self._plan, self._spec, runner="trainer", id=self._id)
-            keeper.save(self._stepper.arrays(), self.steps, iteration=self._stepper.iteration)
+            keeper.saving(self._stepper.arrays(), self.steps, iteration=self._stepper.iteration)()
 
     @classmethod
     def load(cls, path: str | PathLike[str], *, trust: bool = False, **changes: Any) -> Self:

@@ -306,3 +306,14 @@ def test_a_missing_extra_is_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(canter.SettingError, match=r"pip install '.\[export\]'$"):
         canter.export(policy_of(canter.PPO(), NUMBERS, NUMBERS), "policy.onnx")
+
+
+def test_onnxruntime_is_first_imported_with_its_reports_off(monkeypatch):
+    Path("onnxruntime.py").write_text(
+        "import os; raise SystemExit(os.environ['ORT_DISABLE_TELEMETRY'])"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "onnxruntime")
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
+    with pytest.raises(SystemExit, match="1"):
+        canter.export(policy_of(canter.PPO(), NUMBERS, NUMBERS), "policy.onnx")

@@ -108,7 +108,8 @@ class Folder:
 
     def read_metrics(self) -> list[dict[str, float]]:
         """Every whole row. Lines of the same step are one row. A crash can leave half a line."""
-        lines = self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else []
+        lines = self._metrics.read_bytes().split(b"\n") if self._metrics.exists() else [b""]
+        lines = lines if lines[-1].rstrip().endswith(b"}") else lines[:-1]
         rows: dict[float, dict[str, float]] = {}
         for number, line in enumerate(lines, 1):
             try:
@@ -148,7 +149,7 @@ class Folder:
         self.checkpoints.keep_only([*recent, best])
 
     def write_policy(self, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
-        keys = "method", "agent", "addons", "spec", "steps", "times", "stopped"
+        keys = "method", "agent", "addons", "spec", "steps", "stopped"
         about = {key: manifest[key] for key in keys if key in manifest}
         if manifest["best"]["steps"] == manifest["steps"]:
             write_arrays(self.policy_path(best=True), policy_part(arrays), about)

@@ -15,7 +15,7 @@ import numpy as np
 from canter.catalogue import METHODS
 from canter.config import INCIDENTAL, Options, flat_settings
 from canter.core.errors import StorageError
-from canter.io.files import Damaged, read_arrays
+from canter.io.files import Damaged, read_arrays, read_manifest
 from canter.io.folder import Folder
 
 MARKS = {"run.json", "metrics.jsonl", "policy.safetensors", "checkpoints"}
@@ -155,13 +155,14 @@ def _runs_under(place: Path) -> Iterator[Path]:
 
 
 def _read(folder: Folder, name: str) -> Record:
-    stored, rows = folder.read_settings(), folder.read_metrics()
-    arrays, manifest = read_arrays(folder.policy_path())
+    stored, (arrays, manifest) = folder.read_settings(), read_arrays(folder.policy_path())
+    rows = folder.read_metrics()  # last, since a run in training logs before it saves
+    saved = [read_manifest(folder.checkpoints.path(n)) for n in folder.checkpoints.steps()[-1:]]
     if not rows:
         raise StorageError("It has no metrics.")
     try:
         settings = _defaults(str(stored["method"])) | flat_settings(stored)
-        times = {job: float(seconds) for job, seconds in manifest.get("times", {}).items()}
+        times = {job: float(x) for one in saved for job, x in one.get("times", {}).items()}
         times = times or {"training": rows[-1]["seconds"]}
         moments = [(row["steps"], row["seconds"]) for row in rows]
         state = "finished" if rows[-1]["steps"] >= settings["steps"] else "unfinished"

@@ -14,14 +14,13 @@ from gymnasium.spaces import Box
 
 from canter.core.actions import HUGE
 from canter.core.errors import CanterError, SettingError
-from canter.core.extras import require
 from canter.core.policy import Policy
 from canter.core.spaces import choices, simple_spaces
 from canter.io.files import write_output
 from canter.shipping.graph import Graph, Value
 from canter.shipping.interface import MEMORY, NOISE, Interface
 from canter.shipping.lowering import Lowering
-from canter.shipping.onnx_policy import METADATA, session_of
+from canter.shipping.onnx_policy import METADATA, require_runtime, session_of
 
 BATCHES = (slice(0, 1), slice(1, 8), slice(8, 32))  # of the rows that an export is checked on
 TOLERANCE = 1e-5
@@ -32,7 +31,7 @@ def export(policy: Policy, path: Path, stochastic: bool, env: str | None) -> dic
     """Returns the file's description, and the largest difference that the check found."""
     if path.suffix.lower() != ".onnx":
         raise SettingError(f"{path} must end in .onnx, the one format that export writes.")
-    require("onnxruntime", "export")
+    require_runtime()
     model = policy.pure.model
     interface = Interface(policy.spec, model.memory_size, model.critic_fields, stochastic)
     lowering = Lowering(Graph())

@@ -1,6 +1,7 @@
 """Running an exported file."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,15 @@ from canter.shipping.interface import MEMORY, NOISE, Interface
 METADATA = "canter"  # the key of a file's description
 
 
-def session_of(data: bytes, name: object) -> Any:
+def require_runtime() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reports to its makers by default
     runtime = require("onnxruntime", "export")
-    runtime.disable_telemetry_events()
+    runtime.disable_telemetry_events()  # in case the user has imported it already
+    return runtime
+
+
+def session_of(data: bytes, name: object) -> Any:
+    runtime = require_runtime()
     options = runtime.SessionOptions()
     options.log_severity_level = 4
     try:

@@ -75,7 +75,7 @@ def dimensions_of(space: Mapping[str, Any], plan: Plan) -> dict[str, Dimension]:
     """Each end and each choice is tried as a setting now, so that a bad one fails at once."""
     if not space:
         raise SettingError("There is nothing to search. Give a space, as in gamma=uniform(0.9,1).")
-    dimensions = {name: Dimension.of(name, given) for name, given in space.items()}
+    dimensions = {name: Dimension.of(name, given) for name, given in sorted(space.items())}
     for name, dimension in dimensions.items():
         if dimension.kind not in ("choice", "int") and type(_now(plan, name)) is int:
             raise SettingError(f"{name} is a whole number. Search it with int(...) or choice(...).")

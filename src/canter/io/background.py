@@ -1,0 +1,31 @@
+"""Writing while training goes on. Hashing and waiting for the disk leave the interpreter free."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+
+class Background:
+    """One round of work at a time. Its error is raised by the next call."""
+
+    def __init__(self) -> None:
+        self._work: Future[object] | None = None
+
+    def start(self, jobs: Sequence[Callable[[], None]]) -> None:
+        self.wait()
+        thread = ThreadPoolExecutor(1)
+        self._work = thread.submit(lambda: [job() for job in jobs])
+        thread.shutdown(wait=False)
+
+    def check(self) -> None:
+        if self._work and self._work.done():
+            self.wait()
+
+    def abandon(self) -> None:
+        """Let the work end, and drop its error, since another is being raised."""
+        if self._work:
+            self._work.exception()
+
+    def wait(self) -> None:
+        work, self._work = self._work, None
+        if work:
+            work.result()
