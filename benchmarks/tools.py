@@ -27,23 +27,55 @@ SEARCH += " --steps 25000 --trials 32 --seeds 1 --fresh-seeds 2"
 
 
 def overhead(_: Path, runs: int) -> None:
-    """The share of a run that the loop spends on logging and checkpoints, by its own clock."""
-    from canter.io.files import read_manifest
-
+    """The loop's own clock on its logging and checkpoints, as a share of the whole run."""
     for line in DEFAULT_RUNS:
-        shares: dict[str, list[float]] = {"cold": [], "warm": [], "training": []}
+        found: dict[str, list[dict[str, float]]] = {"cold": [], "warm": []}
         for _run in range(runs):
             with tempfile.TemporaryDirectory() as folder:
-                for cache in ("cold", "warm"):
-                    run = process([*CANTER, "train", *line.split(), "--json"], folder)
-                    times = read_manifest(Path(run["out"], "policy.safetensors"))["times"]
-                    training = run["steps"] / run["steps_per_second"]
-                    # The last checkpoint cannot hold its own time, so take the mean of the others.
-                    keeping = times["logging"] + times["saving"] * 11 / 10
-                    shares[cache].append(keeping / run["seconds"])
-                shares["training"].append(keeping / training)
-        figures = (f"{statistics.median(x):.1%} {name}" for name, x in shares.items())
-        print(f"  {line}: {1000 * keeping:.0f} ms; {', '.join(figures)}", flush=True)
+                for cache in found.values():
+                    cache.append(job(f"kept_run {line}", folder))
+        for name, each in found.items():
+            share, with_writer, training = (
+                statistics.median(sum(run[part] for part in parts) / run[whole] for run in each)
+                for parts, whole in (
+                    (["waiting"], "seconds"),
+                    (["waiting", "writer"], "seconds"),
+                    (["waiting"], "training"),
+                )
+            )
+            print(
+                f"  {line}, {name}: {share:.1%} of {each[-1]['seconds']:.1f} s ({with_writer:.1%} "
+                f"with the writer's CPU time; {training:.1%} of training alone)",
+                flush=True,
+            )
+
+
+def kept_run(*words: str) -> dict[str, float]:
+    """A run, with every second that it spends in the calls that log and save."""
+    from canter.cli.main import main as canter
+    from canter.io.folder import Folder
+    from canter.loop import Loop
+
+    spent, save, finish = {"writer": 0.0}, Folder.save, Loop._finish
+
+    def timed_save(*args: Any) -> None:
+        began = time.thread_time()
+        save(*args)
+        spent["writer"] += time.thread_time() - began
+
+    def timed_finish(loop: Loop, *args: Any) -> None:
+        finish(loop, *args)
+        times = loop._watch.spent
+        spent["waiting"], spent["training"] = times["logging"] + times["saving"], times["training"]
+        spent["seconds"] = loop.runs[0].seconds
+
+    Folder.save, Loop._finish = timed_save, timed_finish
+    canter(["train", *words])
+    return spent
+
+
+def job(line: str, folder: str) -> dict[str, Any]:
+    return process([sys.executable, Path(__file__).absolute(), "--job", line], folder)
 
 
 def search(python: Path, pairs: int) -> None:
@@ -79,7 +111,7 @@ def calls(python: Path, pairs: int) -> None:
         found = []
         for _ in range(pairs):
             with tempfile.TemporaryDirectory() as folder:
-                mine = process([sys.executable, Path(__file__).absolute(), "--job", task], folder)
+                mine = job(f"call_seconds {task}", folder)
             found.append((mine["seconds"], theirs(python, f"sb3_predict {task}")["seconds"]))
         ours, peer = (1e6 * statistics.median(side) for side in zip(*found, strict=True))
         print(f"  {task}: canter {ours:.1f} µs, sb3 {peer:.1f} µs")
@@ -117,6 +149,7 @@ ROWS = {"overhead": overhead, "search": search, "call": calls, "report": reports
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--job"]:  # canter's side of a pair
-        print(json.dumps(call_seconds(*sys.argv[2].split())))
+        name, *words = sys.argv[2].split()
+        print(json.dumps(globals()[name](*words)))
     else:
         main(ROWS, __doc__)

@@ -26,21 +26,24 @@ def tune(env="ProbeMatch-v0", **settings):
 
 
 def test_a_search_finds_what_the_defaults_miss_and_its_config_trains_that(run):
-    short = {"preset": False, "steps": 8000, "rollout": 32, "addons": ["normalize_obs(clip=5)"]}
-    search = tune("CartPole-v1", space=RATES, trials=12, fresh_seeds=3, **short)
-    best, untuned = search.best, train("ppo", "CartPole-v1", **SMALL | short).policy
+    task = {"env_kwargs": {"continuous": True}}
+    search = tune(space=RATES, trials=12, fresh_seeds=3, addons=["normalize_obs(clip=5)"], **task)
+    best, untuned = search.best, train("ppo", "ProbeMatch-v0", **SMALL, **task).policy
     assert best["seeds"] == [2, 3, 4]
-    assert best["mean"] > 1.5 * canter.evaluate(untuned, "CartPole-v1").mean
-    assert run(f"train --config {search.config} --seed 2 --out won")["steps"] == 8064
+    assert best["mean"] > 0.9 > canter.evaluate(untuned, "ProbeMatch-v0", **task).mean
+    assert run(f"train --config {search.config} --seed 2 --out won")["steps"] == 1600
     stored = json.loads(Path("won/run.json").read_text())
     assert stored["agent"]["learning_rate"] == best["settings"]["learning_rate"]
+    assert stored["addons"][0][1]["clip"] == 5
     fresh = derive_seed(0, "fresh seeds")
-    assert canter.evaluate("won", "CartPole-v1", 20, fresh).mean == best["scores"][0]
+    assert canter.evaluate("won", "ProbeMatch-v0", 20, fresh, **task).mean == best["scores"][0]
 
 
 @pytest.mark.parametrize("minimize", [False, True])
 def test_a_trial_worse_than_the_median_is_pruned_at_its_second_check(monkeypatch, minimize):
-    monkeypatch.setattr(Bench, "scores", lambda _, plan, seed, n, purpose: [plan.agent.gamma] * n)
+    monkeypatch.setattr(
+        Bench, "scores", lambda _, plan, seed, at, purpose: [plan.agent.gamma] * len(at)
+    )
     settings = {"space": {"gamma": "uniform(0, 1)"}, "trials": 20, "minimize": minimize}
     search, finished, sign = tune(**settings), [], -1 if minimize else 1
     for trial in search.trials:
@@ -59,9 +62,9 @@ def test_floats_share_one_program_and_train_as_they_would_alone():
     base = Plan.resolve("ppo", "Pendulum-v1", {**SMALL, "steps": 64}).with_evaluation()
     changes = [{}, {"gamma": 0.5, "initial_std": 0.2, "learning_rate": "linear(0.05, 0)"}]
     with Bench(Interrupts()) as bench:
-        shared = [list(bench.scores(base.changed(c), 0, 1, "x")) for c in changes]
+        shared = [list(bench.scores(base.changed(c), 0, [1], "x")) for c in changes]
         assert len(bench.programs) == 1 and shared[0] != shared[1]
-        list(bench.scores(base.changed({"activation": "relu"}), 0, 1, "x"))
+        list(bench.scores(base.changed({"activation": "relu"}), 0, [1], "x"))
         assert len(bench.programs) == 2
     alone = train("ppo", "Pendulum-v1", **{**SMALL, "steps": 64, **changes[1]}).policy
     seed = derive_seed(0, "x")
@@ -73,7 +76,7 @@ def test_a_stopped_search_resumes_to_the_unbroken_one(run, monkeypatch):
     whole, scores, calls = tune(**settings), Bench.scores, iter(range(10**6))
 
     def stop_once(*args):
-        if next(calls) == 10:
+        if next(calls) == 11:
             raise KeyboardInterrupt
         return scores(*args)
 
@@ -82,7 +85,7 @@ def test_a_stopped_search_resumes_to_the_unbroken_one(run, monkeypatch):
         tune(out="search", **settings)
     assert len(stop.value.run.trials) == 10
     assert run("resume search")["trials"] == whole.trials
-    assert next(calls) == 14  # two more trials, and the fresh seed
+    assert next(calls) == 15  # two more trials, and the fresh seed
     assert len(tune(out="search", **settings | {"trials": 13}).trials) == 13
     with pytest.raises(canter.SettingError, match="steps=320"):
         tune(out="search", **settings | {"steps": 640})
@@ -138,6 +141,8 @@ def test_choices_as_people_write_them():
         ("--search gamma=0.5", "list of choices"),
         ("--search epochs=uniform(1,4)", "whole number"),
         ("--search gamma=uniform(0,1) --gamma 0.5", "both set and searched"),
+        ("--monitor distance --rollout 8 --epochs 1", "no finite number"),
+        ("--set env.colour=1", "Check env_kwargs"),
         ("--search seed=int(1,5)", "same in every trial"),
     ],
 )

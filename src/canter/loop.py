@@ -135,7 +135,7 @@ class Loop:
         self._stopped = stop_reason(self._keepers[0].rows, self.plan.options)
         if not saved:
             self._save()
-            self._writer.wait()  # a folder that cannot hold a run fails before training
+            self._await_writer()  # a folder that cannot hold a run fails before training
         elif runner.name == "host" and runner.steps < self.plan.options.steps and not self._stopped:
             self._progress.say("Simulators cannot be restored, so each starts a new episode.")
 
@@ -213,6 +213,10 @@ class Loop:
                 self._writer.wait()
             self._checkpointed, self._checkpoint_time = runner.steps, time.perf_counter()
 
+    def _await_writer(self) -> None:
+        with self._interrupts, self._watch.timing("saving"):
+            self._writer.wait()
+
     def _require_finite(self, checks: Iterable[bool]) -> None:
         if not all(checks):
             self._runner.intact = False
@@ -232,7 +236,7 @@ class Loop:
                     self._log()
                 if runner.steps > self._checkpointed:
                     self._save()
-                self._writer.wait()
+                self._await_writer()
             self._show()
             timing = (
                 time.perf_counter() - self._watch.began,
@@ -247,8 +251,7 @@ class Loop:
             ]
 
     def _report(self, member: int) -> Report:
-        with self._interrupts:
-            self._writer.wait()  # the caller may look in the folder
+        self._await_writer()  # the caller may look in the folder
         keeper, policy = self._keepers[member], self._runner.policy(member)
         seed, row, note = self._seeds[member], keeper.row, partial(keeper.note, keeper.row)
         return Report(seed, self._runner.steps, row, keeper.folder.path, policy, note)

@@ -1,7 +1,6 @@
 """Training that writes nothing, and keeps its environments and programs for the next run."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -25,16 +24,18 @@ class Bench(ExitStack):
         self._open: dict[str, Any] = {}
         self.programs: dict[Any, Any] = {}
 
-    def scores(self, plan: Plan, seed: int, checks: int, purpose: str) -> Iterator[float]:
-        """Train one seed, and score it `checks` times on the episodes of that `purpose`."""
+    def scores(
+        self, plan: Plan, seed: int, shares: Sequence[float], purpose: str
+    ) -> Iterator[float]:
+        """Train one seed, and at these shares of its steps score it on that purpose's episodes."""
         options, (env, score) = plan.options, self._environments(plan, purpose)
         engine, env_seed = engine_for(plan, env), derive_seed(seed, "env", 0)
         runner = runner_for(
             engine, env, [seed], env_seed, options.device, self._interrupts, self.programs
         )
         runner.start(starting_weights(plan, engine.spec))
-        for check in range(1, checks + 1):
-            for _ in runner.chunks_until(math.ceil(options.steps * check / checks)):
+        for share in shares:
+            for _ in runner.chunks_until(round(options.steps * share)):
                 pass
             if not is_finite(policy := runner.policy(0)):
                 raise diverged(runner.steps)

@@ -4,7 +4,7 @@ import json
 import statistics
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -23,7 +23,7 @@ from canter.io.folder import Folder, fresh_path, require_vacant
 from canter.run import Interrupted
 from canter.tuning.bench import Bench
 from canter.tuning.spaces import dimensions_of
-from canter.tuning.trials import FIRST_TRIALS, Record, Trials
+from canter.tuning.trials import Record, Trials
 
 STATE, WINNER = "search.json", "best.yaml"
 MAY_CHANGE = {"trials", "fresh_seeds", "prune"} | INCIDENTAL - {
@@ -78,14 +78,14 @@ def tune(
     *,
     space: Mapping[str, Any] | str | PathLike[str] | None = None,
     trials: int = 32,
-    seeds: int = 3,
+    seeds: int | None = None,
     fresh_seeds: int = 5,
     prune: bool = True,
     out: str | PathLike[str] | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Search:
-    """Search a `space` of settings, each trial over `seeds`, then score the winner on fresh ones.
+    """Search a `space` of settings, each trial on 3 `seeds`, then score the winner on fresh ones.
 
     `settings` are as in `train`. The default space is the method's own, less what they set. If
     `out` holds this search, it goes on from where it stopped.
@@ -100,7 +100,7 @@ def tune(
         space = flatten(space if isinstance(space, Mapping) else read_config(Path(space)))
         for name in space.keys() & flatten(settings).keys():
             raise SettingError(f"{name} is both set and searched. Keep one.")
-    seeds = coerce("seeds", seeds, Count)
+    seeds = coerce("seeds", seeds, Count | None) or plan.options.seeds or Design.seeds_each
     design = Design(
         space=space, trials=trials, seeds_each=seeds, fresh_seeds=fresh_seeds, prune=prune
     )
@@ -126,9 +126,12 @@ def _conduct(place: Path | None, plan: Plan, design: Design, progress: bool) -> 
     progress, first = coerce("progress", progress, bool), plan.options.seed
     dimensions, seeds = dimensions_of(design.space, plan), range(first, first + design.seeds_each)
     state: dict[str, Any] = {"plan": plan.to_json(), "design": design.to_json(), "trials": []}
-    Trials(plan, dimensions, seeds, design.prune, [])  # fails before a folder is made
-    root, interrupts = Folder(place or fresh_path(f"tune-{plan.env_name}")), Interrupts()
-    with root.locked(), interrupts.watching(), Bench(interrupts) as bench:
+    interrupts = Interrupts()
+    with interrupts.watching(), Bench(interrupts) as bench, ExitStack() as lock:
+        if not (place and is_search(place)):
+            Trials(plan, dimensions, seeds, design.prune, []).try_out(bench)
+        root = Folder(place or fresh_path(f"tune-{plan.env_name}"))
+        lock.enter_context(root.locked())
         state = _claimed(root.path, state)
         records: list[Record] = state["trials"]
         trials = Trials(plan, dimensions, seeds, design.prune, records)
@@ -136,11 +139,10 @@ def _conduct(place: Path | None, plan: Plan, design: Design, progress: bool) -> 
             while len(records) < design.trials:
                 record = trials.run(len(records), bench)
                 record["settings"] = Design(space=trials.settings(record)).to_json()["space"]
-                say(_line(record, design.trials))
                 with interrupts:
                     records.append(record)
-                    _require_hope(records, design.trials)
                     write_json(root.path / STATE, state)
+                say(_line(record, design.trials))
             winner = _winner(records, plan.options.sign)
             best = plan.changed(trials.settings(winner))
             fresh = list(range(seeds.stop, seeds.stop + design.fresh_seeds))
@@ -173,6 +175,7 @@ def _claimed(path: Path, state: dict[str, Any]) -> dict[str, Any]:
         if (path / WINNER).exists():
             raise StorageError(f"{path / WINNER} would be overwritten. Choose another folder.")
     remember(state)
+    write_json(path / STATE, state)
     return state
 
 
@@ -181,13 +184,6 @@ def _read_state(path: Path) -> dict[str, Any]:
     for key in {"plan", "design", "trials"} - state.keys():
         raise Damaged(path / STATE, f"it has no {key!r}")
     return state
-
-
-def _require_hope(records: list[Record], total: int) -> None:
-    """A fault that is the same in the first trials is in the settings that they share."""
-    errors = {record.get("error") for record in records}
-    if len(records) == min(FIRST_TRIALS, total) and len(errors) == 1 and None not in errors:
-        raise SettingError(records[0]["error"])
 
 
 def _winner(records: list[Record], sign: int) -> Record:
@@ -204,7 +200,7 @@ def _rescored(winner: Record, plan: Plan, seeds: list[int], bench: Bench) -> dic
     plan, scores = plan.with_evaluation(), list[float]()
     for seed in seeds:
         with suppress(Diverged):
-            scores += bench.scores(plan, seed, 1, "fresh seeds")
+            scores += bench.scores(plan, seed, [1], "fresh seeds")
     if len(scores) < len(seeds):
         raise CanterError(
             f"Trial {winner['trial']} won, but diverged on {len(seeds) - len(scores)} of "

@@ -29,7 +29,8 @@ class Trials:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._plan, self._dimensions, self._seeds = plan.with_evaluation(), dimensions, seeds
         every = plan.options.eval_every
-        self._checks = -(-plan.options.steps // every) if every else CHECKS
+        checks = -(-plan.options.steps // every) if every else CHECKS
+        self._shares = [check / checks for check in range(1, checks + 1)]
         self._distributions = {name: one.distribution() for name, one in dimensions.items()}
         median = optuna.pruners.MedianPruner(FIRST_TRIALS, n_warmup_steps=1)
         self._study = optuna.create_study(
@@ -49,6 +50,13 @@ class Trials:
     def settings(self, record: Record) -> dict[str, Any]:
         values = {name: self._dimensions[name].value(x) for name, x in record["draws"].items()}
         return in_shape(self._plan, values)
+
+    def try_out(self, bench: Bench) -> None:
+        """Score an untrained policy, so that a mistake which all trials share is raised as one."""
+        needed = {
+            n: x.values[0] for n, x in self._dimensions.items() if n.startswith("env_kwargs.")
+        }
+        list(bench.scores(self._plan.changed(needed), self._seeds[0], [0], "search"))
 
     def run(self, number: int, bench: Bench) -> Record:
         """Seeds train in turn. Each score is the mean over them so far, each at its latest."""
@@ -70,11 +78,11 @@ class Trials:
     def _train(self, trial: Any, record: Record, bench: Bench) -> None:
         plan, latest, scores = self._plan.changed(self.settings(record)), {}, record["scores"]
         for seed in self._seeds:
-            for score in bench.scores(plan, seed, self._checks, "search"):
+            for score in bench.scores(plan, seed, self._shares, "search"):
                 latest[seed] = score
                 scores.append(statistics.fmean(latest.values()))
                 trial.report(scores[-1], len(scores) - 1)
-                if len(scores) < len(self._seeds) * self._checks and trial.should_prune():
+                if len(scores) < len(self._seeds) * len(self._shares) and trial.should_prune():
                     record["state"] = "pruned"
                     return
 
