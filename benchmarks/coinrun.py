@@ -29,8 +29,8 @@ def trained(flags: str) -> None:
 
 def gap() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"steps": 600_000, "seed": 1000, "eval_every": 0, "out": args.out or folder}
-        print(canter.study("ppo", "CoinRun-v0", levels=[20, 200, 0], seeds=2, **settings))
+        settings = {"steps": 1_500_000, "seed": 1000, "eval_every": 0, "out": args.out or folder}
+        print(canter.study("ppo", "CoinRun-v0", levels=[20, 200, 0], seeds=3, **settings))
 
 
 ROWS = {

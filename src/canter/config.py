@@ -4,7 +4,7 @@ import platform
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -155,7 +155,8 @@ class Plan:
             "addons": [[class_to_json(type(addon)), addon.to_json()] for addon in self.addons],
             "options": self.options.to_json(),
             "protocol": self.protocol.facts,
-            "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
+            "versions": {"python": platform.python_version()}
+            | {name: import_module(name).__version__ for name in packages},
         }
 
     @classmethod

@@ -29,7 +29,7 @@ from canter.run import Report, Run, starting_weights
 from canter.runners.engine import Engine
 from canter.runners.fused import FusedRunner
 from canter.runners.host import HostRunner
-from canter.runners.runner import Runner
+from canter.runners.runner import Runner, trimmed
 from canter.stopping import stop_reason
 from canter.stopwatch import Stopwatch
 from canter.viewing.playing import record_clip
@@ -127,6 +127,7 @@ class Loop:
             for keeper, checkpoint in zip(self._keepers, saved, strict=False):
                 keeper.go_back_to(checkpoint)
             for keeper in self._keepers:
+                stack.enter_context(keeper.folder.logging())
                 stack.enter_context(keeper.open_dashboards())
         where = runner.device.platform.upper()
         self._progress.begin(
@@ -198,19 +199,25 @@ class Loop:
         runner = self._runner
         with self._interrupts, self._watch.timing("saving"):
             self._writer.wait()
-            states = [runner.arrays(member) for member in range(len(self._seeds))]
-            small = sum(x.nbytes for state in states for x in state.values()) <= COPIED_BYTES
-            if small:
-                states = [{name: np.array(x) for name, x in state.items()} for state in states]
+            states, lengths = zip(
+                *(trimmed(runner.arrays(m)) for m in range(len(self._seeds))), strict=True
+            )
             weights = (x for state in states for x in policy_part(state).values())
-            self._require_finite(np.isfinite(np.asarray(x)).all() for x in weights)
-            place = {"iteration": runner.iteration, "seconds": self._seconds()}
-            times = self._watch.totals(self._earlier.get("times", {}), runner.times())
-            about: dict[str, Any] = place | {"times": times, "stopped": self._stopped}
-            pairs = zip(self._keepers, states, strict=True)
-            self._writer.start([keeper.saving(x, runner.steps, **about) for keeper, x in pairs])
-            if not small:
-                self._writer.wait()
+            self._require_finite(np.isfinite(x).all() for x in weights)
+            about: dict[str, Any] = {
+                "iteration": runner.iteration,
+                "seconds": self._seconds(),
+                "times": self._watch.totals(self._earlier.get("times", {}), runner.times()),
+                "stopped": self._stopped,
+                "lengths": lengths[0],
+            }
+            pairs = list(zip(self._keepers, states, strict=True))
+            if sum(x.nbytes for state in states for x in state.values()) <= COPIED_BYTES:
+                copies = [(k, {name: x.copy() for name, x in state.items()}) for k, state in pairs]
+                self._writer.start([k.saving(state, runner.steps, **about) for k, state in copies])
+            else:
+                for keeper, state in pairs:
+                    keeper.saving(state, runner.steps, **about)()
             self._checkpointed, self._checkpoint_time = runner.steps, time.perf_counter()
 
     def _await_writer(self) -> None:

@@ -1,7 +1,7 @@
 """A trained policy: weights, observation statistics and action scaling."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import equinox as eqx
@@ -103,9 +103,13 @@ class Policy:
     def action_space(self) -> Space:
         return self.spec.actions.space
 
-    @property
+    @cached_property
     def memory_size(self) -> int:
         return self.pure.model.memory_size
+
+    @cached_property
+    def _critic_fields(self) -> tuple[str, ...]:
+        return self.pure.model.critic_fields
 
     @property
     def parameters(self) -> int:
@@ -118,7 +122,7 @@ class Policy:
 
     def __call__(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
         """The greedy action, or a sampled one."""
-        if self.pure.model.memory_size:
+        if self.memory_size:
             raise SettingError(
                 "This policy has memory. Call action, memory = policy.step(obs, memory), "
                 "with memory=None at the start of each episode."
@@ -129,7 +133,7 @@ class Policy:
         self, obs: Any, memory: Any = None, deterministic: bool = True, *, action_mask: Any = None
     ) -> tuple[Any, np.ndarray]:
         """The action and the next memory. Memory starts as None, or as zeros in a batch."""
-        encoded, rows = self._encode(obs, action_mask, self.pure.model.critic_fields)
+        encoded, rows = self._encode(obs, action_mask, self._critic_fields)
         action, memory = self.act(
             encoded, self._memory(memory, rows), None if deterministic else self._random
         )
@@ -148,8 +152,9 @@ class Policy:
     ) -> tuple[Any, np.ndarray]:
         """`step` for a batch that is already encoded. With no generator, it is greedy."""
         words = None if random is None else draw_words(random)
-        action, after = _act(self._static, self._leaves, obs, memory, words)
-        return self.spec.actions.decode(Action(*map(np.asarray, action))), np.array(after)
+        found = _act(self._static, self._leaves, obs, memory if self.memory_size else None, words)
+        *action, after = (memory[:, :0] if part is None else np.array(part) for part in found)
+        return self.spec.actions.decode(Action(*action)), after
 
     def _encode(
         self, obs: Any, mask: Any, optional: tuple[str, ...]
@@ -175,7 +180,7 @@ class Policy:
         return encoded, rows
 
     def _memory(self, memory: Any, rows: int | None) -> np.ndarray:
-        size = self.pure.model.memory_size
+        size = self.memory_size
         if memory is None:
             return np.zeros((rows or 1, size), np.float32)
         expected = (size,) if rows is None else (rows, size)
@@ -201,10 +206,13 @@ class _Static:
 
 
 @partial(jax.jit, static_argnums=0)
-def _act(static: _Static, leaves: Any, obs: Observation, memory: Array, words: Any) -> Any:
+def _act(static: _Static, leaves: Any, obs: Observation, memory: Any, words: Any) -> Any:
+    """Each array that crosses costs microseconds, so an empty one is None, in and out."""
     key = None if words is None else method_key(words)
+    memory = jnp.zeros((len(next(iter(obs.values()))), 0)) if memory is None else memory
     with jax.default_device("cpu"):
-        return static.structure.unflatten(leaves).act(obs, memory, key)
+        action, memory = static.structure.unflatten(leaves).act(obs, memory, key)
+    return [part if part.shape[-1] else None for part in (*action, memory)]
 
 
 @partial(jax.jit, static_argnums=0)

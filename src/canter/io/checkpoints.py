@@ -53,19 +53,24 @@ class Checkpoints:
         for name, layout in manifest.get("large", {}).items():
             if name.startswith(prefix):
                 arrays[name] = self._read_blocks(path, layout)
-        return Checkpoint({n: x for n, x in arrays.items() if n.startswith(prefix)}, manifest)
+        arrays = {name: x for name, x in arrays.items() if name.startswith(prefix)}
+        for name, length in manifest.get("lengths", {}).items():
+            if name in arrays and len(start := arrays[name]) < length:
+                arrays[name] = np.zeros((length, *start.shape[1:]), start.dtype)
+                arrays[name][: len(start)] = start
+        return Checkpoint(arrays, manifest)
 
     def keep_only(self, steps: Iterable[int]) -> None:
         """Delete every other checkpoint, and all blocks and unfinished files that none needs."""
-        kept, needed = set(steps), set()
+        kept, needed, blocks = set(steps), set(), list(self._blocks.glob("*.*"))
         for step in self.steps():
             if step not in kept:
                 self.path(step).unlink()
-                continue
-            with suppress(Damaged):
-                for layout in read_manifest(self.path(step))["large"].values():
-                    needed.update(layout["blocks"])
-        for path in [*self._blocks.glob("*.*"), *self.folder.glob(f"*{PARTIAL}")]:
+            elif blocks:
+                with suppress(Damaged):
+                    for layout in read_manifest(self.path(step))["large"].values():
+                        needed.update(layout["blocks"])
+        for path in [*blocks, *self.folder.glob(f"*{PARTIAL}")]:
             if path.stem not in needed:
                 path.unlink()
 

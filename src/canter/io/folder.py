@@ -7,9 +7,9 @@ import math
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 import numpy as np
@@ -65,6 +65,7 @@ class Folder:
         self.path = path.expanduser().absolute()  # a simulator may change the current folder
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._settings, self._metrics = self.path / "run.json", self.path / "metrics.jsonl"
+        self._open_metrics: BinaryIO | None = None
 
     def is_run(self) -> bool:
         return self._settings.exists()
@@ -103,8 +104,22 @@ class Folder:
         write_json(self._settings, settings)
 
     def log(self, row: Mapping[str, float]) -> None:
-        with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+        with writing(self._metrics), ExitStack() as stack:
+            file = self._open_metrics or stack.enter_context(self._metrics.open("ab"))
+            file.write(json.dumps(row).encode() + b"\n")
+            file.flush()
+
+    @contextmanager
+    def logging(self) -> Iterator[None]:
+        """Keep the metrics open, which costs more than writing a row does."""
+        with writing(self._metrics):
+            self._open_metrics = file = self._metrics.open("ab")
+        try:
+            yield
+        finally:
+            self._open_metrics = None
+            with suppress(OSError):  # any row that is not flushed has raised already
+                file.close()
 
     def read_metrics(self) -> list[dict[str, float]]:
         """Every whole row. Lines of the same step are one row. A crash can leave half a line."""

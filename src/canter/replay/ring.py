@@ -6,11 +6,13 @@ frame stack are all slices of that ring.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from canter.core.errors import SettingError
@@ -139,3 +141,10 @@ class Ring:
     def _frames(self, obs: Observation, index: int) -> Observation:
         """One frame of each stack in a rollout's observations."""
         return obs if self.spec.stack == 1 else {k: x[:, :, index] for k, x in obs.items()}
+
+
+def rows_in_use(arrays: Mapping[str, Any]) -> dict[str, int]:
+    """For a replay's arrays by name: how many rows come before those that are still all zeros."""
+    steps, frames = (int(np.max(arrays.get(f"{n}_written", 0))) for n in ("steps", "frames"))
+    rings = {"steps": steps, "frame": steps, "frames": frames}
+    return {name: rings[kind] for name in arrays if (kind := name.partition(".")[0]) in rings}

@@ -13,6 +13,7 @@ from canter.core.device import choose_device, free_bytes, gpu_helps
 from canter.core.errors import SettingError
 from canter.core.policy import Policy, policy_shapes
 from canter.core.trees import mismatch
+from canter.replay.ring import rows_in_use
 from canter.runners.engine import Engine
 
 CHUNK_SECONDS = 0.2  # how long Ctrl-C and the display may have to wait
@@ -74,17 +75,27 @@ class Runner(ABC):
     def policy(self, member: int) -> Policy: ...
 
 
+def trimmed(arrays: Arrays) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+    """A state without the blank end of its replay, and the whole length of each array so cut."""
+    prefix, whole = "state.replay.", {name: np.asarray(x) for name, x in arrays.items()}
+    used = rows_in_use(
+        {n.removeprefix(prefix): x for n, x in whole.items() if n.startswith(prefix)}
+    )
+    cut = {prefix + name: whole[prefix + name][:rows] for name, rows in used.items()}
+    return whole | cut, {name: len(whole[name]) for name in cut}
+
+
 def episode_metrics(recent: np.ndarray, count: int) -> dict[str, float]:
     """Statistics of rows of (return, length). There are none, not NaNs, until one has finished."""
-    returns, lengths = recent.reshape(-1, 2).T
-    if not len(returns):
+    returns, lengths = recent.reshape(-1, 2).T.tolist()  # so few are quicker in plain Python
+    if not returns:
         return {"episodes": 0}
     return {
         "episodes": int(count),
-        "return_mean": float(np.mean(returns, dtype=float)),
-        "return_min": float(np.min(returns)),
-        "return_max": float(np.max(returns)),
-        "length_mean": float(np.mean(lengths, dtype=float)),
+        "return_mean": sum(returns) / len(returns),
+        "return_min": min(returns),
+        "return_max": max(returns),
+        "length_mean": sum(lengths) / len(lengths),
     }
 
 
