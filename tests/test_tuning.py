@@ -63,9 +63,9 @@ def test_floats_share_one_program_and_train_as_they_would_alone():
     changes = [{}, {"gamma": 0.5, "initial_std": 0.2, "learning_rate": "linear(0.05, 0)"}]
     with Bench(Interrupts()) as bench:
         shared = [list(bench.scores(base.changed(c), 0, [1], "x")) for c in changes]
-        assert len(bench.programs) == 1 and shared[0] != shared[1]
+        assert len(bench.programs.keys() - {"begin"}) == 1 and shared[0] != shared[1]
         list(bench.scores(base.changed({"activation": "relu"}), 0, [1], "x"))
-        assert len(bench.programs) == 2
+        assert len(bench.programs.keys() - {"begin"}) == 2
     alone = train("ppo", "Pendulum-v1", **{**SMALL, "steps": 64, **changes[1]}).policy
     seed = derive_seed(0, "x")
     assert canter.evaluate(alone, "Pendulum-v1", 20, seed).mean == shared[1][0]

@@ -15,6 +15,7 @@ from jax.extend.core import jaxpr_as_fun
 from canter.core.code import cache_folder
 from canter.core.convolutions import channels_last
 from canter.core.errors import SettingError
+from canter.core.jaxprs import fingerprint
 from canter.core.nans import watching
 
 CACHE_BYTES = 2**31
@@ -119,6 +120,9 @@ class Program:
         compiled = threads.submit(self._fitting, lowered, options)
         threads.shutdown(wait=False)
         return compiled
+
+    def fingerprint(self) -> tuple[Any, ...]:
+        return fingerprint(self._traced.jaxpr), jax.tree.structure(self.shapes), self._device
 
     def watched(self, ignored: Sequence[int] = ()) -> Callable[..., Any]:
         """Compiled, to raise where a NaN came from if one is in any but the `ignored` outputs.

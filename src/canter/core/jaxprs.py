@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal, jaxprs_in_params
 
@@ -36,6 +37,23 @@ def scan_parts(equation: Any) -> tuple[int, int]:
 
     carried = whole(equation.outvars, body.outvars)
     return whole(equation.invars, body.invars) - carried, carried
+
+
+def fingerprint(program: Any) -> tuple[Any, ...]:
+    """Equal only for programs that compute the same. Inner ones must be the very same objects."""
+    jaxpr, constants = unclosed(program)
+    made = [*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
+    places = {var: place for place, var in enumerate(made)}
+
+    def content(value: Any) -> bytes:
+        is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
+
+    def uses(atoms: Sequence[Any]) -> list[Any]:
+        return [(x.aval, content(x.val) if isinstance(x, Literal) else places[x]) for x in atoms]
+
+    steps = [(eqn.primitive, eqn.params, uses(eqn.invars)) for eqn in jaxpr.eqns]
+    return uses(jaxpr.invars), steps, uses(jaxpr.outvars), list(map(content, constants))
 
 
 def is_jax_own(program: Any) -> bool:

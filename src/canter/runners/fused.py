@@ -171,7 +171,11 @@ class FusedRunner(Runner):
 
     def start(self, weights: Arrays) -> None:
         first = self._trace_begin(weights)
-        make = first.compile(optimise=size_in_bytes(first.shapes) > 2**24)
+        # Some floats shape the first state, so that program is shared only if it is the same.
+        known, make = self._programs.get("begin", (None, None))
+        if known != (new := first.fingerprint()):
+            make = first.compile(optimise=size_in_bytes(first.shapes) > 2**24)
+            self._programs["begin"] = new, make
         self._compile(first.shapes)
         self._leaves = jax.tree.leaves(make.result()(self._seeds, weights))
 
