@@ -12,13 +12,13 @@ from canter.envs.sources import EnvOptions
 EPISODES = 4000
 
 
-def blind() -> None:
-    score, cycle = best_blind("CoinRun-v0", EnvOptions(), 20_000, trials=400)
+def blind(game: str = "CoinRun-v0", episodes: int = 20_000, trials: int = 400) -> None:
+    score, cycle = best_blind(game, EnvOptions(), episodes, trials=trials)
     print(f"best blind policy: {score}\n{cycle.round(2)}")
 
 
-def trained(flags: str) -> None:
-    run = ours(f"ppo CoinRun-v0 --device cpu --seed 1001 {flags}", f"--episodes {EPISODES}")
+def trained(flags: str, game: str = "CoinRun-v0") -> None:
+    run = ours(f"ppo {game} --device cpu --seed 1001 {flags}", f"--episodes {EPISODES}")
     low, high = run["eval"]["success_interval"]
     print(
         f"{run['steps']:,} steps, {run['process_seconds']:.0f} s in all, "
@@ -35,9 +35,11 @@ def gap() -> None:
 
 ROWS = {
     "blind": blind,
+    "blind-procgen": lambda: blind("CoinrunEasy-v0", 2000, 20),
     "preset": lambda: trained(""),
     "blank": lambda: trained("--set env.view=blank"),
     "gap": gap,
+    "maze": lambda: trained("", "CoinRunMaze-v0"),
 }
 
 if __name__ == "__main__":

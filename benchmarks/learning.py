@@ -38,7 +38,8 @@ def report(label: str, method: str, env: str, seeds: int, **settings: Any) -> No
 
 def check_presets(only_method: str | None = None, only_env: str | None = None) -> None:
     for method in [only_method] if only_method else METHODS:
-        for env in [only_env] if only_env else presets(method):
+        solvable = [env for env in presets(method) if env in BUILTINS and BUILTINS[env].solved]
+        for env in [only_env] if only_env else solvable:
             report(f"{method} on {env}", method, env, 10)
 
 

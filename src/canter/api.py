@@ -148,7 +148,7 @@ def export(
 
 
 def play(
-    source: Policy | Place | None = None,
+    source: Any = None,
     env: Any = None,
     *,
     best: bool = False,
@@ -158,11 +158,13 @@ def play(
 ) -> list[Episode]:
     """Show a policy, a run or an ONNX file in a window, or with `out=` write a GIF or an MP4.
 
-    With no source, or an environment's id in its place, actions are random, or with `keyboard=True`
+    With no source, or an environment in its place, actions are random, or with `keyboard=True`
     a person's. Other `settings` are `episodes`, `steps`, `seed`, `fps`, `deterministic`, `keys`,
     `plot`, and those that make environments.
     """
     show = Show(**{name: settings.pop(name) for name in Show.hints() if name in settings})
+    if env is None and not isinstance(source, Policy | str | PathLike):
+        source, env = None, source
     path = None if isinstance(source, Policy | None) else Path(source).expanduser()
     policy: Any = None
     if source == "random" and env is not None:

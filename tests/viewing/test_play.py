@@ -62,7 +62,7 @@ def test_random_play_keeps_to_the_mask_and_an_instance_is_left_as_it_was():
         metadata, render = Walk.metadata, Walk.render
 
     env = Drawn(in_obs=False)
-    assert len(canter.play(env=env, out="a.gif", episodes=5, progress=False)) == 5
+    assert len(canter.play(env, out="a.gif", episodes=5, progress=False)) == 5
     assert env.render_mode is None
 
 

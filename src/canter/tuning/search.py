@@ -26,11 +26,8 @@ from canter.tuning.spaces import dimensions_of
 from canter.tuning.trials import Record, Trials
 
 STATE, WINNER = "search.json", "best.yaml"
-MAY_CHANGE = {"trials", "fresh_seeds", "prune"} | INCIDENTAL - {
-    "seed",
-    "eval_every",
-    "eval_episodes",
-}
+MAY_CHANGE = INCIDENTAL - {"seed", "eval_every", "eval_episodes"}  # when a search goes on
+MAY_CHANGE |= {"trials", "fresh_seeds", "prune"}
 
 
 class Design(Settings):
