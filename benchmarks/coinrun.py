@@ -36,6 +36,7 @@ def gap() -> None:
 ROWS = {
     "blind": blind,
     "blind-procgen": lambda: blind("CoinrunEasy-v0", 2000, 20),
+    "blind-maze": lambda: blind("CoinRunMaze-v0", 4000, 150),
     "preset": lambda: trained(""),
     "blank": lambda: trained("--set env.view=blank"),
     "gap": gap,
