@@ -55,9 +55,10 @@ def generalization(page: Page, stem: str, task: str, groups: Sequence[Group]) ->
         for band in _band(group, "steps", key, place, dashed=split == "training levels")
     ]
     page.heading("Training against unseen levels")
-    figure = curve_plot({"Steps": bands}, title=task, label=measure.capitalize())
+    title = f"{task}: training levels dashed, unseen ones solid"
+    figure = curve_plot({"Steps": bands}, title=title, label=measure.capitalize())
     page.figure(
-        f"{stem}-levels", figure, "Dashed lines are training levels, and solid ones unseen."
+        f"{stem}-levels", figure, "Evaluations during training. The table has the last ones."
     )
     ends = {split: [mean_of(g.scores(key)) for g in groups] for split, key in splits.items()}
     page.table(
