@@ -17,7 +17,7 @@ from canter.core.noise import Dice
 from canter.core.parsing import Range
 from canter.core.settings import Count, Share
 
-LUMA = np.float32([0.299, 0.587, 0.114])
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class Cutout(ImageAddon):

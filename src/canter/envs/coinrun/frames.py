@@ -81,7 +81,7 @@ def with_velocity(frame: Array, body: Body, zoom: int) -> Array:
 
 
 def as_rgb(frame: Array) -> Array:
-    return (frame[..., None] >> np.uint32([0, 8, 16])).astype(jnp.uint8)
+    return (frame[..., None] >> np.array([0, 8, 16], np.uint32)).astype(jnp.uint8)
 
 
 def _monster_strips(monsters: Monsters, time: Array, ys: Array, columns: Array, zoom: int) -> Array:
