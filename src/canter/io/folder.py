@@ -66,6 +66,7 @@ class Folder:
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._settings, self._metrics = self.path / "run.json", self.path / "metrics.jsonl"
         self._open_metrics: BinaryIO | None = None
+        self._is_logging = False
 
     def is_run(self) -> bool:
         return self._settings.exists()
@@ -105,21 +106,25 @@ class Folder:
 
     def log(self, row: Mapping[str, float]) -> None:
         with writing(self._metrics), ExitStack() as stack:
-            file = self._open_metrics or stack.enter_context(self._metrics.open("ab"))
+            file = self._open_metrics or self._metrics.open("ab")
+            if self._is_logging:
+                self._open_metrics = file
+            else:
+                stack.push(file)
             file.write(json.dumps(row).encode() + b"\n")
             file.flush()
 
     @contextmanager
     def logging(self) -> Iterator[None]:
-        """Keep the metrics open, which costs more than writing a row does."""
-        with writing(self._metrics):
-            self._open_metrics = file = self._metrics.open("ab")
+        """Keep the metrics open from the next row on. Opening them costs more than a row does."""
+        self._is_logging = True
         try:
             yield
         finally:
-            self._open_metrics = None
-            with suppress(OSError):  # any row that is not flushed has raised already
-                file.close()
+            file, self._open_metrics, self._is_logging = self._open_metrics, None, False
+            if file:
+                with suppress(OSError):  # any row that is not flushed has raised already
+                    file.close()
 
     def read_metrics(self) -> list[dict[str, float]]:
         """Every whole row. Lines of the same step are one row. A crash can leave half a line."""

@@ -79,9 +79,8 @@ def move_monsters(grid: Array, monsters: Monsters) -> Monsters:
 def _accelerate(grid: Array, body: Body, dx: Array, dy: Array) -> tuple[Body, Array]:
     """Climb, launch or fall. A jump fires when its key is released."""
     column = _whole(body.x + 0.5)
-    rungs = (
-        tile_at(grid, column, _whole(body.y + np.array([0.2, -0.2], np.float32))) == world.LADDER
-    )
+    rows = _whole(body.y + np.array([0.2, -0.2], np.float32))
+    rungs = tile_at(grid, column, rows) == world.LADDER
     climbing = rungs.any() & (body.climbing | (dy != 0))
     launched = ~climbing & (body.charge > 0) & (body.vy == 0) & (dy == 0)
     climb_x = _capped(0.6 * body.vx + 0.2 * (dx + 0.2 * (column - body.x)), LADDER_SPEED)
@@ -98,11 +97,8 @@ def _accelerate(grid: Array, body: Body, dx: Array, dy: Array) -> tuple[Body, Ar
 
 def _half_step(grid: Array, body: Body, dy: Array) -> tuple[Body, Array, Array]:
     """Move up or down, then sideways. Also: whether it landed, and the cells that it touched."""
-    x, y, feet = (
-        body.x + body.vx / 2,
-        body.y + body.vy / 2,
-        body.x + np.array([0.1, 0.9], np.float32),
-    )
+    x, y = body.x + body.vx / 2, body.y + body.vy / 2
+    feet = body.x + np.array([0.1, 0.9], np.float32)
     row = _whole(y)
     ahead = tile_at(grid, _whole(feet), row + (body.vy > 0))
     on_crate = is_crate(ahead).any() & (dy >= 0) & (row != _whole(body.y))
