@@ -12,14 +12,13 @@ from canter import studies
 from canter.analysis import blind, generalization
 from canter.config import Plan
 from canter.sweeps import arms_of
-from tests.cli.test_commands import run  # noqa: F401
 from tests.spy import train
 
 MAZE = "CoinRunMaze-v0"
 TINY = "--preset no --hidden 8 --rollout 8 --epochs 1 --minibatches 1 --num-envs 4 --steps 64"
 
 
-def test_training_from_pixels_reports_success_on_both_kinds_of_level(run):  # noqa: F811
+def test_training_from_pixels_reports_success_on_both_kinds_of_level(run):
     line = "--num-envs 4 --steps 256 --set env.num_levels=5 --time-limit 60"
     trained = run(f"train ppo CoinRun-v0 {line} --eval-episodes 8 --out run")
     assert trained["runner"] == "fused" and 0 <= trained["eval_train_success"] <= 1
@@ -90,7 +89,7 @@ def test_a_bad_study_is_refused_before_anything_is_trained(env, settings, messag
     assert not list(Path().iterdir())
 
 
-def test_a_study_resumes_grows_and_never_mixes_settings(run, monkeypatch):  # noqa: F811
+def test_a_study_resumes_grows_and_never_mixes_settings(run, monkeypatch):
     line = f"study ppo {MAZE} {TINY} --set env.view=symbolic --eval-every 0 --time-limit 20"
     line += " --levels unbounded,2 --episodes 10 --out study"
     scoring, scored = studies.scoring, []
