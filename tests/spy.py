@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import canter
 
@@ -44,3 +45,9 @@ def weights(policy):
 def train(*args, **settings):
     """`canter.train` with no progress lines."""
     return canter.train(*args, progress=False, **settings)
+
+
+# For a costly test, whose host case runs on request.
+fused_then_host = pytest.mark.parametrize(
+    "backend", ["native", pytest.param("gymnasium", marks=pytest.mark.slow)]
+)

@@ -14,7 +14,7 @@ import canter
 from canter.catalogue import METHODS
 from canter.envs.probes import Match
 from canter.io.folder import Folder
-from tests.spy import train, weights
+from tests.spy import fused_then_host, train, weights
 
 pytestmark = pytest.mark.parametrize("name", METHODS)
 runners = pytest.mark.parametrize("backend", ["native", "gymnasium"])
@@ -181,7 +181,7 @@ def test_nothing_compiles_after_the_first_report(name, backend, caplog):
     assert "Compiling" not in caplog.text
 
 
-@runners
+@fused_then_host
 def test_seeds_repeat_and_differ_and_evaluation_changes_nothing(name, backend):
     plain = fit(name, "Match", backend, steps=512, seed=3)
     watched = fit(name, "Match", backend, steps=512, seed=3, eval_every=96, log_every=32)

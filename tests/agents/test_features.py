@@ -13,7 +13,7 @@ from gymnasium.wrappers import TransformReward
 
 import canter
 from canter import DQN, PPO, SAC
-from tests.spy import Spy, spy_on, train
+from tests.spy import Spy, fused_then_host, spy_on, train
 from tests.tasks import Anything, OneLegal
 from tests.test_conformance import small, state_of
 
@@ -90,7 +90,7 @@ class CueOnly(eqx.Module):
 PICK, PUSH = {"pick": Discrete(4)}, {"push": Box(-1, 1, (1,))}
 
 
-@pytest.mark.parametrize("backend", ["native", "gymnasium"])
+@fused_then_host
 @pytest.mark.parametrize(("name", "actions"), [("ppo", PICK | PUSH), ("dqn", PICK), ("sac", PUSH)])
 def test_features_combine(name, actions, backend):
     env = Everything(Dict(actions))

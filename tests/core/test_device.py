@@ -8,7 +8,7 @@ import pytest
 import canter
 from canter.core.device import Program, choose_device, gpu_helps
 from canter.loop import Loop
-from tests.spy import train
+from tests.spy import fused_then_host, train
 
 
 def fresh(code, **env):
@@ -45,7 +45,7 @@ def test_a_missing_device_is_named():
         choose_device("gpu:9", lambda: True)
 
 
-@pytest.mark.parametrize("backend", ["native", "gymnasium"])
+@fused_then_host
 def test_training_and_resuming_happen_on_the_chosen_device(backend, monkeypatch):
     used, save = set(), Loop._save
 
@@ -63,7 +63,7 @@ def test_training_and_resuming_happen_on_the_chosen_device(backend, monkeypatch)
     assert used == {jax.devices("cpu")[1]}
 
 
-@pytest.mark.parametrize("backend", ["native", "gymnasium"])
+@fused_then_host
 def test_a_program_that_turned_on_64_bits_can_train(backend):
     code = f"""import canter
 run = canter.train("ppo", "Pendulum-v1", steps=1, memory="gru", num_envs=2, backend="{backend}")

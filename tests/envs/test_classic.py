@@ -69,7 +69,9 @@ def test_twins_start_and_time_out_as_gymnasium_does(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*WARN")
-@pytest.mark.parametrize("name", BUILTINS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("Platforms" in n)) for n in BUILTINS]
+)
 def test_builtins_are_ordinary_gymnasium_environments(name):
     check_env(gymnasium.make(f"canter/{name}").unwrapped, skip_render_check=True)
     envs = gymnasium.make_vec(f"canter/{name}", 3)

@@ -125,6 +125,7 @@ def test_the_first_nan_is_traced_to_its_line(backend):
         train("ppo", "CartPole-v1", network=Rooted, debug_nans=True, backend=backend, **SMALL)
 
 
+@pytest.mark.slow
 def test_a_nan_in_a_jax_environment_is_traced_too_and_a_sound_run_is_unchanged():
     with pytest.raises(canter.CanterError, match=rf"from log, .*:{line_of('negative number')}\b"):
         train("ppo", Leaky, debug_nans=True, **SMALL)
