@@ -58,6 +58,20 @@ def sbx_sac() -> dict[str, float]:
     return steady_rate(SAC("MlpPolicy", "Pendulum-v1", learning_starts=100), 200, 2000)
 
 
+def sbx_cheetah(seed: str) -> dict[str, float]:
+    """RL Zoo's settings, which are the defaults but for a longer warm-up."""
+    import gymnasium
+    from sbx import SAC
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.monitor import Monitor
+
+    model = SAC("MlpPolicy", "HalfCheetah-v5", learning_starts=10_000, seed=int(seed))
+    start = time.perf_counter()
+    model.learn(100_000)
+    seconds, env = time.perf_counter() - start, Monitor(gymnasium.make("HalfCheetah-v5"))
+    return {"seconds": seconds, "mean": float(evaluate_policy(model, env, 20)[0])}
+
+
 def envpool_frames(num_envs: str) -> dict[str, float]:
     import envpool
     import numpy as np

@@ -22,7 +22,7 @@ def timer(capacity: int, learn: bool) -> Callable[[], float]:
     agent = canter.SAC(buffer_size=capacity, hidden=(64, 64), batch_size=BATCH, warmup=0)
     engine = Engine.of(agent, (), spec, 1, 1)
     state, ring = jax.jit(engine.init)(SEEDS, {}), engine.ring
-    blank = engine.blank_rollout(state.policy)
+    blank = engine.blank_rollout(state)
 
     def rollout(replay: Any, steps: int) -> Any:
         ones = jax.tree.map(lambda x: jnp.ones((steps, *x.shape[1:]), x.dtype), blank)

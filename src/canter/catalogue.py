@@ -3,22 +3,55 @@
 from typing import Any
 
 from canter.addons.augment import ColorJitter, Cutout, Grayscale, Invert, RandomShift
+from canter.addons.her import HER
 from canter.addons.netrand import NetRand
-from canter.addons.normalize import ClipReward, NormalizeObs, NormalizeReward
+from canter.addons.normalize import NormalizeObs, NormalizeReward
+from canter.addons.rewards import BestProgress, ClipReward, ScaleReward
 from canter.addons.spectrum import Spectrum
-from canter.agents.dqn import DQN
+from canter.agents.a2c import A2C
+from canter.agents.acer import ACER
+from canter.agents.acktr import ACKTR
+from canter.agents.dqn import DQN, Rainbow
+from canter.agents.es import ES
+from canter.agents.ga import GA
+from canter.agents.impala import IMPALA
+from canter.agents.linucb import LinUCB
 from canter.agents.ppo import PPO
+from canter.agents.pqn import PQN
+from canter.agents.reinforce import Reinforce
 from canter.agents.sac import SAC
+from canter.agents.td3 import DDPG, TD3
+from canter.agents.trpo import TRPO
 from canter.core.agent import Addon, Agent
 from canter.core.code import CODE, reference, require_trust, resolve
 from canter.core.errors import SettingError, unknown
 from canter.core.parsing import plain_name
 
-METHODS: dict[str, type[Agent]] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
+METHODS: dict[str, type[Agent]] = {
+    "ppo": PPO,
+    "dqn": DQN,
+    "sac": SAC,
+    "reinforce": Reinforce,
+    "a2c": A2C,
+    "trpo": TRPO,
+    "acktr": ACKTR,
+    "impala": IMPALA,
+    "acer": ACER,
+    "rainbow": Rainbow,
+    "pqn": PQN,
+    "td3": TD3,
+    "ddpg": DDPG,
+    "es": ES,
+    "ga": GA,
+    "linucb": LinUCB,
+}
 ADDONS: dict[str, type[Addon]] = {
     "normalize_obs": NormalizeObs,
     "normalize_reward": NormalizeReward,
     "clip_reward": ClipReward,
+    "scale_reward": ScaleReward,
+    "best_progress": BestProgress,
+    "her": HER,
     "netrand": NetRand,
     "cutout": Cutout,
     "random_shift": RandomShift,

@@ -13,7 +13,7 @@ from canter.catalogue import ADDONS, METHODS, class_from_json, class_to_json, lo
 from canter.core.agent import Addon, Agent
 from canter.core.code import CODE, reference, require_trust
 from canter.core.errors import SettingError, unknown
-from canter.core.parsing import coerce, parse_call, plain_name
+from canter.core.parsing import coerce, listed, parse_call, plain_name
 from canter.core.settings import FIXED, Count, Natural, Settings, Weight
 from canter.envs.protocols import Protocol, protocol_of
 from canter.envs.sources import EnvOptions
@@ -96,8 +96,12 @@ class Plan:
             layers.insert(0, flatten(preset_for(name_of(kind), env, variant, layers[0] | top)))
         elif isinstance(choice, str):
             raise SettingError(f"preset={choice} needs the method and the environment by name.")
-        addons = _addons(item for layer in layers for item in listed(layer.pop("addons", None)))
+        named = [item for layer in layers for item in listed(layer.pop("addons", None))]
         settings = {name: value for layer in layers for name, value in layer.items()}
+        # Wrappers of rewards are add-ons too. As such they leave the scores raw.
+        wrappers = listed(settings.get("wrappers"))
+        settings["wrappers"] = [item for item in wrappers if not _is_addon(item)]
+        addons = _addons([*named, *filter(_is_addon, wrappers)])
         out = coerce("out", settings.pop("out", None), str | None)
         of_agent, of_addons, of_run = _route(with_env_kwargs(settings), kind, addons.keys())
         agent = method.replace(**of_agent) if isinstance(method, Agent) else kind(**of_agent)
@@ -258,10 +262,9 @@ def flatten(settings: Mapping[Any, Any]) -> dict[str, Any]:
     return flat
 
 
-def listed(addons: Any) -> list[Any]:
-    if isinstance(addons, str) and "(" not in addons:
-        return list(coerce("addons", addons, tuple[str, ...]))
-    return [] if addons is None else list(addons) if isinstance(addons, list | tuple) else [addons]
+def _is_addon(item: Any) -> bool:
+    name = plain_name(item.partition("(")[0]) if isinstance(item, str) else None
+    return isinstance(item, Addon) or name in ADDONS
 
 
 def _addons(items: Iterable[Any]) -> dict[type, Addon]:
@@ -306,7 +309,7 @@ def _route(
             raise SettingError(f"{name} is for an add-on. Add {head} with --with or addons=.")
         elif owners := [cls.__name__ for cls in METHODS.values() if name in cls.hints()]:
             raise SettingError(
-                f"{agent.__name__} has no setting {name!r}. {' and '.join(owners)} can take it."
+                f"{agent.__name__} has no setting {name!r}. {', '.join(owners)} can take it."
             )
         else:
             known = [*agent.hints(), *Options.hints(), "addons", "preset"]

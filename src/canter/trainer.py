@@ -2,6 +2,7 @@
 
 import math
 import uuid
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +20,7 @@ from canter.core.policy import Policy
 from canter.core.spaces import unbatch
 from canter.core.spec import Spec
 from canter.envs.checks import blame, checked_flags, checked_rewards, require_legal_action
+from canter.envs.goals import judge_of
 from canter.io.folder import Folder, newest_checkpoints, require_vacant
 from canter.keeper import Keeper
 from canter.run import is_finite, starting_weights
@@ -33,7 +35,8 @@ class Trainer:
     """Call `act`, step your environment, call `observe`, and call `learn` as often as you like.
 
     With `num_envs`, everything is a batch. `steps` is the planned length of training, which only
-    schedules in fractions of the run need. Other `settings` are as in `train`.
+    schedules in fractions of the run need. Hindsight needs `goal_env`, an environment whose
+    `compute_reward` it may call. Other `settings` are as in `train`.
     """
 
     _time: int
@@ -42,7 +45,13 @@ class Trainer:
     _policy: Policy | None
 
     def __init__(
-        self, agent: Any, observation_space: Space, action_space: Space, **settings: Any
+        self,
+        agent: Any,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        goal_env: Any = None,
+        **settings: Any,
     ) -> None:
         plan = Plan.resolve(agent, None, settings)
         for name, value in vars(plan.options).items():
@@ -52,7 +61,7 @@ class Trainer:
             relative = isinstance(value, Curve) and any(0 < point <= 1 for point in value.points)
             if relative and "steps" not in settings:
                 raise SettingError(f"{name}={value} needs the run's length. Pass steps=.")
-        self._prepare(plan, plan.agent.spec(observation_space, action_space))
+        self._prepare(plan, plan.agent.spec(observation_space, action_space), goal_env)
         self._stepper.start(starting_weights(plan, self._spec))
 
     @property
@@ -122,7 +131,9 @@ class Trainer:
             keeper.saving(self._stepper.arrays(), self.steps, iteration=self._stepper.iteration)()
 
     @classmethod
-    def load(cls, path: str | PathLike[str], *, trust: bool = False, **changes: Any) -> Self:
+    def load(
+        cls, path: str | PathLike[str], *, trust: bool = False, goal_env: Any = None, **changes: Any
+    ) -> Self:
         """Go on from `save`, or from a run's last checkpoint. The next `act` starts an episode."""
         folder = Folder(Path(path))
         saved = newest_checkpoints([folder]) if folder.is_run() else []
@@ -132,18 +143,17 @@ class Trainer:
         options = {name: x for name, x in manifest["options"].items() if name in OPTIONS}
         plan = Plan.from_json({**manifest, "env": None, "options": options}, changes, trust)
         self = cls.__new__(cls)
-        self._prepare(plan, Spec.from_json(manifest["spec"]))
+        self._prepare(plan, Spec.from_json(manifest["spec"]), goal_env)
         self._stepper.restore(arrays, manifest["iteration"])
         self._id, self._time = manifest.get("id", self._id), manifest["steps"] // self._lanes
         return self
 
-    def _prepare(self, plan: Plan, spec: Spec) -> None:
+    def _prepare(self, plan: Plan, spec: Spec, goal_env: Any) -> None:
         options = plan.options
         self._plan, self._spec, self._id = plan, spec, uuid.uuid4().hex
         self._rows, self._lanes = options.num_envs, options.num_envs or 1
-        engine = Engine.of(
-            plan.agent, plan.addons, spec, self._lanes, options.steps, options.debug_nans
-        )
+        how = options.steps, options.debug_nans, partial(judge_of, goal_env)
+        engine = Engine.of(plan.agent, plan.addons, spec, self._lanes, *how)
         self._stepper = Stepper(engine, options.seed, options.device, Interrupts())
         self._ended, self._acted, self._time = np.ones(self._lanes, bool), False, 0
         self._successor, self._policy = {}, None

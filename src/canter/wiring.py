@@ -1,12 +1,14 @@
 """From a plan and its environments to what trains, and to what plays apart from training."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from canter.config import Options, Plan
 from canter.core.env import Env, HostEnv
 from canter.core.errors import SettingError
 from canter.core.interrupts import Interrupts
+from canter.envs.goals import judge_of
 from canter.envs.protocols import origin_of
 from canter.envs.sources import is_free
 from canter.runners.engine import Engine
@@ -24,7 +26,8 @@ def engine_for(plan: Plan, env: Env | HostEnv) -> Engine:
     lanes = (
         env.num_envs if isinstance(env, HostEnv) else options.num_envs
     ) or plan.agent.usual_envs
-    return Engine.of(plan.agent, plan.addons, spec, lanes, options.steps, options.debug_nans)
+    how = options.steps, options.debug_nans, partial(judge_of, env)
+    return Engine.of(plan.agent, plan.addons, spec, lanes, *how)
 
 
 def runner_for(

@@ -1,6 +1,6 @@
 """Observation and reward normalisation, from running statistics."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -20,6 +20,8 @@ class NormalizeObs(Addon):
     Images, discrete parts and action masks are left alone.
     """
 
+    least_variance: ClassVar[float] = 1e-8
+
     clip: Positive = 10.0
 
     def init(self, spec: Spec, lanes: int) -> tuple[dict[str, Moments], Any]:
@@ -27,7 +29,8 @@ class NormalizeObs(Addon):
 
     def see(self, stats: dict[str, Moments], obs: Observation) -> Observation:
         scaled = {
-            name: (obs[name] - m.mean) / jnp.sqrt(m.variance + 1e-8) for name, m in stats.items()
+            name: (obs[name] - m.mean) / jnp.sqrt(m.variance + self.least_variance)
+            for name, m in stats.items()
         }
         return obs | {name: jnp.clip(x, -self.clip, self.clip) for name, x in scaled.items()}
 
@@ -61,12 +64,3 @@ class NormalizeReward(Addon):
     ) -> tuple[Moments, Array]:
         sums = running_sum(carry, rollout.reward, rollout.first, agent.gamma)
         return stats.add(sums), sums[-1]
-
-
-class ClipReward(Addon):
-    """Clips the rewards that the method learns from, and so its values. Logged scores stay raw."""
-
-    clip: Positive = 1.0
-
-    def relabel(self, stats: Any, batch: Trajectory) -> Trajectory:
-        return batch._replace(reward=jnp.clip(batch.reward, -self.clip, self.clip))

@@ -1,62 +1,43 @@
-"""Deep Q-learning (Mnih et al. 2015), with double, duelling and n-step variants."""
+"""Deep Q-learning (Mnih et al. 2015), with each of Rainbow's parts (Hessel et al. 2018)."""
 
 import math
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import Array
 
-from canter.agents.replaying import ReplayAgent
+from canter.agents.action_values import QModel
+from canter.agents.needs import require_discrete
+from canter.agents.replaying import ReplayAgent, features_after
 from canter.core.actions import Action
-from canter.core.agent import Model
 from canter.core.curves import Clock, Curve, Linear
 from canter.core.errors import SettingError
 from canter.core.observations import Observation
 from canter.core.parsing import Range
-from canter.core.settings import FIXED, Count, Positive, Scheduled
+from canter.core.settings import FIXED, Count, Positive, Scheduled, Share
 from canter.core.spec import Spec
 from canter.core.types import Metrics, Trajectory
-from canter.nets.network import Network
-from canter.ops.distributions import EpsilonGreedy, choose, joint_index
+from canter.nets.layers import MLP
+from canter.nets.noisy import Perturbed, first_deviations
+from canter.ops.distributions import choose, joint_index
 from canter.ops.gradient import blend
-from canter.ops.losses import regression
+from canter.ops.losses import project, regression
 from canter.ops.returns import at_times, n_step
 
-MOST_ACTIONS = 4096
-SAMPLING_EPSILON = 0.05  # of a trained policy that is asked to sample
-
-
-class QModel(Model):
-    q: Network
-    spec: Spec = eqx.field(static=True)
-    dueling: bool = eqx.field(static=True)
-
-    def values(self, features: Array) -> Array:
-        """The value of each joint action."""
-        outputs = self.q.head(features)
-        if not self.dueling:
-            return outputs
-        value, advantage = outputs[..., :1], outputs[..., 1:]  # Wang et al. 2016, eq. 9
-        return value + advantage - advantage.mean(-1, keepdims=True)
-
-    def __call__(
-        self, obs: Observation, memory: Array, epsilon: Array | float = SAMPLING_EPSILON
-    ) -> tuple[EpsilonGreedy, Array]:
-        features, memory = self.q.features(obs, memory)
-        mask = self.spec.mask(obs)
-        return EpsilonGreedy(self.spec.actions, self.values(features), epsilon, mask), memory
-
-    def value(self, obs: Observation, memory: Array) -> Array:
-        policy, _ = self(obs, memory)
-        return choose(policy.q, policy.best())
+Epsilon = Annotated[float | Curve, Range(0, 1)] | None
+USUAL_EPSILON = Linear(1.0, 0.05, until=10_000)
+WIDEST_RETURN = 1000.0
 
 
 class State(NamedTuple):
     target: QModel
     optimizer: Any
     updates: Array
+    perturbed: Perturbed | None
 
 
 class DQN(ReplayAgent):
@@ -73,7 +54,17 @@ class DQN(ReplayAgent):
 
     double: bool = True
     dueling: Annotated[bool, FIXED] = True
-    epsilon: Annotated[float | Curve, Range(0, 1)] = Linear(1.0, 0.05, until=10_000)
+    distributional: Annotated[bool, FIXED] = False
+    atoms: Annotated[int, Range(2), FIXED] = 51
+    value_range: Annotated[tuple[float, float] | None, FIXED] = None  # of evenly spaced atoms
+
+    epsilon: Epsilon = USUAL_EPSILON  # None is 0 if there is noise in the weights, and else this
+    noisy: Annotated[bool, FIXED] = False
+    noisy_std: Annotated[Positive, FIXED] = 0.5
+    parameter_noise: Annotated[bool, FIXED] = False
+    noise_kl: Scheduled | None = None  # that it aims for; by default, 0.1 falling to 1e-4
+    perturb_every: Count = 50  # updates
+
     target_every: Count = 100  # updates between copies to the target network
     huber_delta: Positive | None = None
     n_step: Count = 5
@@ -85,60 +76,127 @@ class DQN(ReplayAgent):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
-        if spec.actions.dimensions:
-            raise SettingError(
-                f"DQN needs discrete actions, but the action space is {spec.actions.space}. "
-                f"Use {'PPO' if spec.actions.sizes else 'SAC or PPO'}."
-            )
-        actions = math.prod(spec.actions.sizes)
-        if actions > MOST_ACTIONS:
-            raise SettingError(
-                f"DQN learns a value for each joint action, up to {MOST_ACTIONS}, but "
-                f"{spec.actions.space} has {actions}. Use PPO."
-            )
+        require_discrete(self, spec)
+        if self.value_range and self.value_range[0] >= self.value_range[1]:
+            raise SettingError(f"value_range={self.value_range} is empty. Give (lowest, highest).")
+
+    def support(self) -> tuple[float, ...]:
+        """With no `value_range`, atoms crowd around zero, so that they suit returns of any size."""
+        if self.value_range:
+            return tuple(np.linspace(*self.value_range, self.atoms).tolist())
+        return tuple((WIDEST_RETURN * np.linspace(-1, 1, self.atoms) ** 3).tolist())
 
     def model(self, spec: Spec, key: Array) -> QModel:
-        outputs = math.prod(spec.actions.sizes) + self.dueling
-        return QModel(self.build(spec, outputs, key), spec, self.dueling)
+        atoms = self.support() if self.distributional else ()
+        outputs = (math.prod(spec.actions.sizes) + self.dueling) * (len(atoms) or 1)
+        q = self.build(spec, outputs, key)
+        deviations = first_deviations(q.heads[0], self.noisy_std) if self.noisy else None
+        return QModel(q, spec, self.dueling, atoms, deviations)
 
     def init(self, model: QModel) -> State:
-        return State(model, self.descent.init(model), jnp.zeros((), jnp.int32))
+        perturbed = Perturbed.of(model.q.heads[0]) if self.parameter_noise else None
+        return State(model, self.descent.init(model), jnp.zeros((), jnp.int32), perturbed)
+
+    def explorer(self, model: QModel, state: State) -> QModel:
+        return (
+            replace(model, q=model.q.with_head(state.perturbed.head)) if state.perturbed else model
+        )
 
     def act(
         self, model: QModel, obs: Observation, memory: Array, key: Array, clock: Clock
     ) -> tuple[Action, Array, dict[str, Array]]:
-        policy, memory = model(obs, memory, self.gauges(clock)["epsilon"])
+        drawn = model.drawn(jax.random.fold_in(key, 0))
+        policy, memory = drawn(obs, memory, self.gauges(clock)["epsilon"])
         return policy.sample(key), memory, {}
 
     def gauges(self, clock: Clock) -> Metrics:
-        epsilon = jnp.where(clock.step < self.warmup, 1.0, clock.read(self.epsilon))
-        return {**super().gauges(clock), "epsilon": epsilon}
+        usual = 0.0 if self.noisy or self.parameter_noise else USUAL_EPSILON
+        epsilon = clock.read(usual if self.epsilon is None else self.epsilon)
+        return {
+            **super().gauges(clock),
+            "epsilon": jnp.where(clock.step < self.warmup, 1.0, epsilon),
+        }
 
     def targets(self, model: QModel, target: QModel, batch: Trajectory) -> Array:
+        """Of each step's value, or of the probabilities of its atoms."""
         reward, discount, last = n_step(batch, self.gamma, self.n_step)
-
-        def ahead(model: QModel) -> EpsilonGreedy:
-            _, memories = model.q.unroll(batch.obs, batch.memory[0], batch.first)
-            return model(*at_times((batch.next_obs, memories), last))[0]
-
-        judge = ahead(target)
-        chooser = ahead(model) if self.double else judge  # van Hasselt et al. 2016
-        return reward + discount * choose(judge.q, chooser.best())
+        chooser = model if self.double else target  # van Hasselt et al. 2016
+        features = features_after(chooser.q, batch, batch.memory[0], last)
+        best = chooser.policy(features, at_times(batch.next_obs, last), 0.0).best()
+        ahead = _of(target.outputs(features_after(target.q, batch, batch.memory[0], last)), best)
+        if not model.atoms:
+            return reward + discount * ahead[..., 0]
+        atoms = jnp.array(model.atoms)
+        return project(
+            atoms, reward[..., None] + discount[..., None] * atoms, jax.nn.softmax(ahead)
+        )
 
     def update(
         self, model: QModel, state: State, batch: Trajectory, key: Array, clock: Clock
     ) -> tuple[QModel, State, Metrics]:
-        target = self.targets(model, state.target, batch)
+        keys, batch = jax.random.split(key, 4), self.burnt_in(model, batch)
+        target = self.targets(model.drawn(keys[0]), state.target.drawn(keys[1]), batch)
         batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
         taken = joint_index(model.spec.actions, batch.action)
 
         def loss(model: QModel) -> tuple[Array, Metrics]:
             features, _ = model.q.unroll(batch.obs, batch.memory[0], batch.first)
-            q = choose(model.values(features), taken)
-            q_loss = regression(q - target, self.huber_delta).mean()
-            return q_loss, {"q_loss": q_loss, "q": q.mean()}
+            outputs = _of(model.drawn(keys[2]).outputs(features), taken)
+            q, metrics = model.expected(outputs), {}
+            if model.atoms:
+                error = each = optax.kl_divergence(jax.nn.log_softmax(outputs), target)
+                metrics["at_limits"] = target[..., 0] + target[..., -1]
+            else:
+                error, each = q - target, regression(q - target, self.huber_delta)
+            q_loss, priority = self.weighted(batch, each, error)
+            return q_loss, {"q_loss": q_loss, "q": q.mean(), **metrics, **priority}
 
         model, optimizer, metrics = self.descent.step(loss, model, state.optimizer, clock)
-        updates = state.updates + 1
+        perturbed, updates = state.perturbed, state.updates + 1
+        if perturbed:
+            perturbed = self.perturb(model, perturbed, state.updates, batch, keys[3], clock)
+            metrics["noise_scale"] = perturbed.scale
         copy = updates % self.target_every == 0
-        return model, State(blend(state.target, model, 1.0 * copy), optimizer, updates), metrics
+        return (
+            model,
+            State(blend(state.target, model, 1.0 * copy), optimizer, updates, perturbed),
+            metrics,
+        )
+
+    def perturb(
+        self,
+        model: QModel,
+        old: Perturbed,
+        updates: Array,
+        batch: Trajectory,
+        key: Array,
+        clock: Clock,
+    ) -> Perturbed:
+        def too_far(head: MLP) -> Array:
+            features, _ = model.q.features(batch.obs, batch.memory)
+            noisy = replace(model, q=model.q.with_head(head)).values(features)
+            kl = optax.kl_divergence(
+                jax.nn.log_softmax(noisy), jax.nn.softmax(model.values(features))
+            )
+            goal = Linear(0.1, 1e-4, until=400_000) if self.noise_kl is None else self.noise_kl
+            return kl.mean() > clock.read(goal)
+
+        return old.redrawn(updates % self.perturb_every == 0, model.q.heads[0], too_far, key)
+
+
+class Rainbow(DQN):
+    """DQN with distributional values, noisy layers and prioritised replay switched on."""
+
+    search_space: ClassVar[dict[str, Any]] = ReplayAgent.search_space | {"noisy_std": "log(0.1, 1)"}
+
+    distributional: Annotated[bool, FIXED] = True
+    noisy: Annotated[bool, FIXED] = True
+    prioritized: Annotated[bool, FIXED] = True
+    priority_exponent: Annotated[Share, FIXED] = 0.5
+    n_step: Count = 3
+    epsilon: Epsilon = None
+
+
+def _of(outputs: Array, action: Array) -> Array:
+    """One action's row of [..., action, atom]."""
+    return choose(outputs.swapaxes(-1, -2), action[..., None])

@@ -1,6 +1,5 @@
 """The settings that all methods with networks share, and the parts that they describe."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar
 
 import jax
@@ -18,17 +17,15 @@ from canter.nets.encoders import Encoder, NetworkMaker
 from canter.nets.layers import MLP, Activation, Memory, Recurrent
 from canter.nets.network import Network
 from canter.nets.towers import Architecture, Design, Precision
-from canter.ops.gradient import Optimizer
+from canter.ops.gradient import Optimizer, Rule
 
 
-class NeuralAgent(Agent):
-    search_space: ClassVar[dict[str, Any]] = {
-        "learning_rate": "log(3e-5, 1e-2)",
-        "gamma": "near_one(0.9, 0.999)",
-    }
+class NetworkAgent(Agent):
+    """A method with networks."""
 
     hidden: Annotated[tuple[Count, ...], FIXED] = (64, 64)
     activation: Annotated[Activation, FIXED] = "relu"
+    layer_norm: Annotated[bool, FIXED] = False  # after each hidden layer
     encoder: Annotated[Architecture, FIXED] = "patch"  # of each image, before `hidden`
     network: Annotated[NetworkMaker | None, FIXED] = None  # your own encoder, in place of that
     dropout: Annotated[float, Range(0, 0.99)] | None = None  # after each convolution
@@ -36,43 +33,8 @@ class NeuralAgent(Agent):
     precision: Precision = "auto"  # of the encoder: bfloat16 on a GPU, and float32 on a CPU
     memory: Annotated[Memory, FIXED] = None
     memory_size: Annotated[Count, FIXED] = 64
-    sequence: Count = 16  # with memory, the steps that gradients flow back through
-
-    optimizer: Annotated[Callable[..., Any] | str | optax.GradientTransformation, FIXED] = "adam"
-    learning_rate: Scheduled = 3e-4
-    momentum: Share = 0.9  # for optimizer="momentum" or "muon"
-    adam_epsilon: Positive = 1e-8
-    weight_decay: Weight | None = None
-    max_grad_norm: Positive | None = None
-    max_grad_value: Positive | None = None
-
-    @property
-    def span(self) -> int:
-        """How many steps in a row the networks learn from at once."""
-        return self.sequence if self.memory else 1
-
-    @property
-    def descent(self) -> Optimizer:
-        clipping = self.max_grad_norm, self.max_grad_value
-        rule = self.optimizer.lower() if isinstance(self.optimizer, str) else self.optimizer
-        rate, decay = self.learning_rate, self.weight_decay
-        return Optimizer(
-            rule, rate, *clipping, decay, self.momentum, self.adam_epsilon, self.log_norms
-        )
-
-    def gauges(self, clock: Clock) -> Metrics:
-        gauges = super().gauges(clock)
-        if not isinstance(self.optimizer, optax.GradientTransformation):
-            gauges["learning_rate"] = clock.read(self.learning_rate)
-        return gauges
 
     def check(self, spec: Spec) -> None:
-        finished = isinstance(self.optimizer, optax.GradientTransformation)
-        if finished and self.learning_rate != type(self).learning_rate:
-            raise SettingError(
-                "A finished optax optimizer has its own rate, so learning_rate would be ignored. "
-                "Pass the function that makes it, as in optimizer=optax.lion."
-            )
         convolves = spec.images and self.network is None and self.encoder != "flat"
         if not convolves and (self.dropout or self.batch_norm):
             raise SettingError(
@@ -106,4 +68,52 @@ class NeuralAgent(Agent):
 
     def head(self, inputs: int, outputs: int, key: Array, gain: float = 1.0) -> MLP:
         """The `hidden` layers, and then the outputs."""
-        return MLP([inputs, *self.hidden, outputs], self.activation, gain, key)
+        return MLP([inputs, *self.hidden, outputs], self.activation, gain, key, self.layer_norm)
+
+
+class NeuralAgent(NetworkAgent):
+    """A method whose networks learn from an optimiser."""
+
+    search_space: ClassVar[dict[str, Any]] = {
+        "learning_rate": "log(3e-5, 1e-2)",
+        "gamma": "near_one(0.9, 0.999)",
+    }
+
+    sequence: Count = 16  # with memory, the steps that gradients flow back through
+
+    optimizer: Annotated[Rule, FIXED] = "adam"
+    learning_rate: Scheduled = 3e-4
+    momentum: Share = 0.9  # for optimizer="momentum" or "muon"
+    adam_epsilon: Positive = 1e-8
+    weight_decay: Weight | None = None
+    max_grad_norm: Positive | None = None
+    max_grad_value: Positive | None = None
+
+    @property
+    def span(self) -> int:
+        """How many steps in a row the networks learn from at once."""
+        return self.sequence if self.memory else 1
+
+    @property
+    def descent(self) -> Optimizer:
+        clipping = self.max_grad_norm, self.max_grad_value
+        rule = self.optimizer.lower() if isinstance(self.optimizer, str) else self.optimizer
+        rate, decay = self.learning_rate, self.weight_decay
+        return Optimizer(
+            rule, rate, *clipping, decay, self.momentum, self.adam_epsilon, self.log_norms
+        )
+
+    def gauges(self, clock: Clock) -> Metrics:
+        gauges = super().gauges(clock)
+        if not isinstance(self.optimizer, optax.GradientTransformation):
+            gauges["learning_rate"] = clock.read(self.learning_rate)
+        return gauges
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        finished = isinstance(self.optimizer, optax.GradientTransformation)
+        if finished and self.learning_rate != type(self).learning_rate:
+            raise SettingError(
+                "A finished optax optimizer has its own rate, so learning_rate would be ignored. "
+                "Pass the function that makes it, as in optimizer=optax.lion."
+            )

@@ -1,52 +1,38 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from canter.agents.replaying import ReplayAgent
+from canter.agents.action_values import ActorAndQ, q_loss
+from canter.agents.needs import require_bounded
+from canter.agents.replaying import ReplayAgent, features_after
 from canter.core.actions import Action
-from canter.core.agent import Model
 from canter.core.curves import Clock
-from canter.core.errors import SettingError
 from canter.core.observations import Observation
 from canter.core.settings import FIXED, Count, Positive, Share
 from canter.core.spec import Spec
 from canter.core.types import Metrics, Trajectory
-from canter.nets.network import Network, split_memory, step_both
+from canter.nets.network import Network, split_memory
 from canter.ops.distributions import Hybrid, Squash
 from canter.ops.gradient import Optimizer, blend
-from canter.ops.returns import at_times, n_step
+from canter.ops.returns import n_step
 
 
-class SoftActorCritic(Model):
-    actor: Network
-    critic: Network  # two heads, each a Q-function
-    spec: Spec = eqx.field(static=True)
+class SoftActorCritic(ActorAndQ):
+    """Its value is soft: it includes the entropy bonus of later steps."""
+
     squash: Squash = eqx.field(static=True)
-
-    @property
-    def critic_fields(self) -> tuple[str, ...]:
-        return self.actor.unseen(self.spec)
 
     def distribution(self, features: Array) -> Hybrid:
         mean, log_std = jnp.split(self.actor.head(features), 2, axis=-1)
         log_std = jnp.clip(log_std, -20, 2)
         return Hybrid(self.spec.actions, mean[..., :0], mean, log_std, self.squash)
-
-    def __call__(self, obs: Observation, memory: Array) -> tuple[Hybrid, Array]:
-        features, memory = step_both(self.actor, self.critic, obs, memory)
-        return self.distribution(features), memory
-
-    def value(self, obs: Observation, memory: Array) -> Array:
-        """The soft value of the greedy action: it includes the entropy bonus of later steps."""
-        features, _ = self.critic.features(obs, split_memory(memory, self.actor)[1])
-        return self.critic.head(features, self(obs, memory)[0].mode().continuous).min(-1)
 
 
 class State(NamedTuple):
@@ -78,18 +64,7 @@ class SAC(ReplayAgent):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
-        actions = spec.actions
-        if actions.sizes:
-            raise SettingError(
-                f"SAC needs continuous actions, but the action space is {actions.space}. "
-                f"Use {'PPO' if actions.dimensions else 'PPO or DQN'}."
-            )
-        for i in np.flatnonzero(~actions.bounded):
-            raise SettingError(
-                f"SAC needs bounded actions, but dimension {i} of the action space is "
-                f"({actions.low[i]}, {actions.high[i]}). Bound the Box, set "
-                "action_range=(low, high), or use PPO."
-            )
+        require_bounded(self, spec)
 
     def model(self, spec: Spec, key: Array) -> SoftActorCritic:
         actor_key, critic_key = jax.random.split(key)
@@ -118,32 +93,24 @@ class SAC(ReplayAgent):
 
     def targets(self, model: SoftActorCritic, state: State, batch: Trajectory, key: Array) -> Array:
         reward, discount, last = n_step(batch, self.gamma, self.n_step)
-
-        def ahead(network: Network, memory: Array) -> Array:
-            _, memories = network.unroll(batch.obs, memory, batch.first)
-            return network.features(*at_times((batch.next_obs, memories), last))[0]
-
         actor_memory, critic_memory = split_memory(batch.memory[0], model.actor)
-        policy = model.distribution(ahead(model.actor, actor_memory))
+        policy = model.distribution(features_after(model.actor, batch, actor_memory, last))
         action, log_prob = policy.sample_with_log_prob(key)
-        q = state.target.head(ahead(state.target, critic_memory), action.continuous).min(-1)
+        situation = features_after(state.target, batch, critic_memory, last)
+        q = state.target.head(situation, action.continuous).min(-1)
         return reward + discount * (q - jnp.exp(state.log_temperature) * log_prob)
 
     def update(
         self, model: SoftActorCritic, state: State, batch: Trajectory, key: Array, clock: Clock
     ) -> tuple[SoftActorCritic, State, Metrics]:
         target_key, actor_key = jax.random.split(key)
+        batch = self.burnt_in(model, batch)
         target = self.targets(model, state, batch, target_key)
         batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
         actor_memory, critic_memory = split_memory(batch.memory[0], model.actor)
         temperature = jnp.exp(state.log_temperature)
 
-        def critic_loss(critic: Network) -> tuple[Array, Metrics]:
-            features, _ = critic.unroll(batch.obs, critic_memory, batch.first)
-            q = critic.head(features, batch.action.continuous)
-            loss = jnp.mean((q - target[..., None]) ** 2)
-            return loss, {"critic_loss": loss, "q": q.mean()}
-
+        critic_loss = partial(q_loss, self, batch, critic_memory, target)
         step = self.descent.step
         critic, critic_optimizer, fit = step(
             critic_loss, model.critic, state.critic_optimizer, clock, "critic"

@@ -13,7 +13,7 @@ from canter.core.errors import SettingError
 from canter.core.observations import Observation
 from canter.core.settings import FIXED, Natural, Settings, Share
 from canter.core.spec import Spec
-from canter.core.types import Metrics, Schedule, Trajectory
+from canter.core.types import Judge, Metrics, Schedule, Trajectory
 
 
 class Distribution(Protocol):
@@ -85,6 +85,29 @@ class Agent(Settings):
         """All else that learning needs, such as the optimiser's state and target networks."""
         raise NotImplementedError
 
+    def start(self, model: Any, lanes: int, key: Array) -> Any:
+        """In place of `init`, for a state that is random or has a part for each environment."""
+        return self.init(model)
+
+    def explorer(self, model: Any, state: Any) -> Any:
+        """What `act` is given as its model. It may hold arrays of the state, but compute none."""
+        return model
+
+    def noise_size(self, spec: Spec) -> int:
+        """Further columns of memory, after the model's, that `act` alone reads and writes."""
+        return 0
+
+    def restarts(self, state: Any) -> Array | None:
+        """Whether the episodes under way are of no more use, so that runners should cut them.
+
+        If a method answers, only each environment's first episode after that is scored.
+        """
+        return None
+
+    def priority_exponents(self, clock: Clock) -> tuple[Any, Any]:
+        """For a prioritised schedule: that of the priorities, and that of importance weights."""
+        return 0.6, 0.4
+
     def act(
         self, model: Any, obs: Observation, memory: Array, key: Array, clock: Clock
     ) -> tuple[Action, Array, dict[str, Array]]:
@@ -99,10 +122,25 @@ class Agent(Settings):
         raise NotImplementedError
 
 
+class History(Protocol):
+    """The replay around a sampled batch."""
+
+    spec: Spec
+    judge: Judge  # the environment's, for add-ons that say `needs_goals`
+
+    def later(self, key: Array) -> Trajectory:
+        """For each window, a random step from its start to its episode's end, [lane, ...]."""
+
+
 class Addon(Settings):
     """Wraps any method. Its statistics are saved with the policy; its carry is for training."""
 
+    needs_goals: ClassVar[bool] = False
+
     warmup: Natural = 0  # steps in which only the statistics learn
+
+    def check(self, spec: Spec, schedule: Schedule, addons: tuple["Addon", ...]) -> None:
+        """Raise SettingError if it cannot work on this task, or with this method or add-ons."""
 
     def init(self, spec: Spec, lanes: int) -> tuple[Any, Any]:
         """The first statistics and carry."""
@@ -120,6 +158,14 @@ class Addon(Settings):
     def see(self, stats: Any, obs: Observation) -> Observation:
         """Change what the method sees, in acting and in learning."""
         return obs
+
+    def record(self, carry: Any, rollout: Trajectory) -> tuple[Any, Trajectory]:
+        """Change new experience, in order, before it is stored or learned from."""
+        return carry, rollout
+
+    def resample(self, batch: Trajectory, history: History, key: Array) -> Trajectory:
+        """Change a raw batch from the replay, with the help of the steps around it."""
+        return batch
 
     def relabel(self, stats: Any, batch: Trajectory) -> Trajectory:
         """Change a batch, such as its rewards, just before the method learns from it."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from gymnasium import Space
 
+from canter.core.errors import SettingError
 from canter.core.observations import Observation
 
 
@@ -96,6 +97,13 @@ class HostEnv(ABC):
     @abstractmethod
     def call(self, index: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of one simulator, or read one of its attributes."""
+
+    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards and terminations of rows of goals, from a goal environment's methods."""
+        raise SettingError(
+            "Goals cannot be scored in a ready-made batch of environments. Pass an id, or a "
+            "function that makes one."
+        )
 
     @abstractmethod
     def close(self) -> None: ...

@@ -47,3 +47,7 @@ class Dice(NamedTuple):
     def salted(self, salt: int) -> "Dice":
         """Other dice, for another use."""
         return Dice(mix(salt, self.step), mix(salt, self.round), self.training)
+
+
+def without_noise(obs: Observation) -> Observation:
+    return {name: value for name, value in obs.items() if name != NOISE}

@@ -59,6 +59,14 @@ def split_items(text: str) -> list[str]:
     return [item.strip() for item in items if item.strip()]
 
 
+def listed(given: Any) -> list[Any]:
+    """Items, from a list, from one alone, or from text with commas."""
+    if isinstance(given, str):
+        items = split_items(given.strip().removeprefix("[").removesuffix("]"))
+        return [item.strip("'\"") for item in items if item.lower() not in ("none", "null", "()")]
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
 def parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
     """Split `name` or `name(1, key=2)` into the name and its literal arguments."""
     name, bracket, rest = text.partition("(")

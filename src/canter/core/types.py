@@ -1,5 +1,6 @@
 """The data that passes between methods and runners."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,14 @@ from canter.core.actions import Action
 from canter.core.observations import Observation
 
 Metrics = dict[str, Array]
+Judge = Callable[[Array, Array], tuple[Array, Array]]
+"""From rows of achieved and desired goals, to the rewards and terminations that they stand for."""
+
+# Keys that methods and the engine exchange. No field or metric of a user's starts with $.
+LANE = "$lane"  # in the observation given to `act`: which environment each row is
+WEIGHT = "$weight"  # in a prioritised batch's extras: the importance weight of each window
+PRIORITY = "$priority"  # among an update's metrics: each window's new priority, [lane]
+DUE = "$due"  # among them: whether they are to be logged, if not every update's are
 
 
 class Trajectory(NamedTuple):
@@ -43,3 +52,5 @@ class Schedule:
     window: int = 1
     updates_per_step: float = 1.0
     warmup: int = 0  # steps before the first update
+    prioritized: bool = False  # whether windows are drawn by the PRIORITY that `update` gave them
+    fresh: bool = False  # whether a round's first batch is the newest window of each lane

@@ -1,5 +1,6 @@
 """JAX environments behind Gymnasium's interfaces, for other libraries and for the host runner."""
 
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
@@ -20,7 +21,8 @@ from canter.core.seeds import draw_words
 from canter.core.spaces import assemble, pick, simple_spaces
 from canter.envs.batched import reset_where, select
 from canter.envs.builtin import BUILTINS
-from canter.envs.wrappers import TimeLimit, Wrapper
+from canter.envs.goals import goal_methods
+from canter.envs.wrappers import TimeLimit, unwrapped
 
 
 class Single(gymnasium.Env):
@@ -31,6 +33,8 @@ class Single(gymnasium.Env):
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self._reset = jax.jit(lambda words: env.reset(env_key(words)))
         self._step = jax.jit(lambda state, action, words: env.step(state, action, env_key(words)))
+        for name, method in goal_methods(env).items():
+            setattr(self, name, _on_host(method, env.observation_space))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -131,13 +135,24 @@ def vector(
 
 
 def _metadata(env: Env, render_mode: str | None) -> dict[str, Any]:
-    while isinstance(env, Wrapper):
-        env = env.env
+    env = unwrapped(env)
     modes = [] if type(env).render is Env.render else ["rgb_array"]
     if render_mode not in (None, *modes):
         choices = " or ".join(map(repr, (*modes, None)))
         raise SettingError(f"This environment has no render_mode {render_mode!r}. Use {choices}.")
     return {"render_modes": modes, "render_fps": env.fps}
+
+
+def _on_host(method: Callable[..., Array], space: Any) -> Callable[..., Any]:
+    """A JAX environment's method of two goals, for one pair or a batch of them."""
+    one = jax.jit(lambda achieved, desired: method(achieved, desired, {}))
+    many = jax.jit(jax.vmap(one))
+
+    def call(achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        single = np.shape(achieved_goal) == space["achieved_goal"].shape
+        return np.asarray((one if single else many)(achieved_goal, desired_goal))[()]
+
+    return call
 
 
 def _conform(space: gymnasium.Space, value: Any) -> Any:

@@ -42,6 +42,8 @@ BUILTINS = {
     "CoinRun-v0": Builtin("coinrun.games.CoinRun", 1000),
     "CoinRunPlatforms-v0": Builtin("coinrun.games.CoinRunPlatforms", 1000),
     "CoinRunMaze-v0": Builtin("coinrun.games.CoinRunMaze", 500),
+    "BitFlip-v0": Builtin("puzzles.BitFlip"),
+    "MaxComponent-v0": Builtin("puzzles.MaxComponent", solved=0.84),
     "ProbeEndless-v0": Builtin("probes.Endless", 5),
     "ProbeDelay-v0": Builtin("probes.Delay"),
     "ProbeMatch-v0": Builtin("probes.Match", solved=0.9),

@@ -63,6 +63,9 @@ class Groups(HostEnv):
         with self._naming(group):
             return self._parts[group].call(lane, name, *args, **kwargs)
 
+    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._parts[0].judge(achieved, desired)
+
     def close(self) -> None:
         with ExitStack() as stack:
             for part in self._parts:

@@ -148,6 +148,13 @@ class Pool(HostEnv):
                     raise SimulatorError(f"Environment {index} {error}.", error.trace) from None
         raise SettingError(f"There is no environment {index}. Choose 0 to {self.num_envs - 1}.")
 
+    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self._hosts[0].send("judge", achieved, desired)
+        try:
+            return self._hosts[0].receive()
+        except SimulatorError as error:
+            raise SimulatorError(f"Scoring goals, environment 0 {error}.", error.trace) from None
+
     def close(self) -> None:
         with ExitStack() as stack:
             while self._hosts:

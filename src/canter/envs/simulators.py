@@ -6,7 +6,7 @@ Nothing here imports JAX.
 import copy
 import reprlib
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,10 @@ from canter.core.errors import EnvError, SettingError, unknown
 from canter.core.infos import numbers_in, success_in
 from canter.core.observations import MASK, with_mask
 from canter.core.spaces import choices, simple_spaces
+
+NO_REWARD_FUNCTION = (
+    "Hindsight needs the environment's compute_reward(achieved_goal, desired_goal, info). Add it."
+)
 
 
 def with_mask_space(observation_space: gymnasium.Space, action_space: gymnasium.Space) -> Dict:
@@ -133,10 +137,29 @@ class Simulators:
         found = self.envs[index].get_wrapper_attr(name)
         return found(*args, **kwargs) if callable(found) else found
 
+    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        env = self.envs[0]
+        if not env.has_wrapper_attr("compute_reward"):
+            raise SettingError(NO_REWARD_FUNCTION)
+        reward = _on_rows(env.get_wrapper_attr("compute_reward"), achieved, desired)
+        ends = np.zeros(len(reward), bool)
+        if env.has_wrapper_attr("compute_terminated"):
+            ends = _on_rows(env.get_wrapper_attr("compute_terminated"), achieved, desired)
+        return reward.astype(np.float32), ends.astype(bool)
+
     def close(self) -> None:
         with ExitStack() as stack:  # every licence goes back, even if one close raises
             while self.envs:
                 stack.callback(self.envs.pop().close)
+
+
+def _on_rows(method: Callable[..., Any], achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+    """A goal environment's method may take a whole batch, or only one pair of goals."""
+    infos = np.full(len(achieved), {})
+    with suppress(Exception):  # a real fault is raised again below
+        if np.shape(found := method(achieved, desired, infos)) == infos.shape:
+            return np.asarray(found)
+    return np.reshape([*map(method, achieved, desired, infos)], len(infos))
 
 
 def _reset(env: gymnasium.Env, seed: int | None) -> Any:

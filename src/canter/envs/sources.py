@@ -17,6 +17,7 @@ from gymnasium.vector import VectorEnv
 from canter.core.code import import_from_here, resolve
 from canter.core.env import Env, HostEnv
 from canter.core.errors import CanterError, SettingError, SimulatorError, unknown
+from canter.core.parsing import listed, parse_call, plain_name
 from canter.core.seeds import derive_seed
 from canter.core.settings import FIXED, Count, Natural, Positive, Settings
 from canter.core.spaces import unbatch
@@ -27,6 +28,7 @@ from canter.envs.builtin import BUILTINS
 from canter.envs.groups import Groups
 from canter.envs.pool import Pool
 from canter.envs.pooled import EnvPool
+from canter.envs.portable import WRAPPERS, Portable
 from canter.envs.procgen import NAMES, Procgen, ProcgenOptions
 from canter.envs.protocols import atari_options, family_of
 from canter.envs.simulators import Recipe
@@ -51,6 +53,32 @@ class EnvOptions(Settings):
     workers: Natural | None = None
     env_groups: Count | None = None  # that step in turn, while the policy acts for the others
     step_timeout: Positive = 300.0
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**given | {"wrappers": [*map(_wrapper, listed(given.get("wrappers")))]})
+
+    def to_json(self) -> dict[str, Any]:
+        data = super().to_json()
+        pairs = zip(self.wrappers, data["wrappers"], strict=True)
+        return data | {
+            "wrappers": [str(w) if type(w) in WRAPPERS.values() else x for w, x in pairs]
+        }
+
+
+def _wrapper(given: Any) -> Any:
+    """The built-in wrapper that some text describes. All else is left as it is."""
+    if not isinstance(given, str) or ":" in given:
+        return given
+    name, args, settings = parse_call(given)
+    if plain_name(name) not in WRAPPERS:
+        raise unknown(
+            "wrapper", name, WRAPPERS, f"Choose from: {', '.join(WRAPPERS)}, or module:function."
+        )
+    kind = WRAPPERS[plain_name(name)]
+    try:
+        return kind(*args, **settings)
+    except TypeError:
+        raise SettingError(f"Cannot read {given!r}. Write it as {kind()}.") from None
 
 
 def is_free(env: Any) -> bool:
@@ -109,6 +137,8 @@ def open_env(
     if isinstance(made, HostEnv | VectorEnv):
         return _ready_made(made, options.replace(env_kwargs={}), owned=made is not env)
     if isinstance(made, Env) and not (camera or _needs_host(options)):
+        for wrapper in options.wrappers:
+            made = wrapper(made)
         made = TimeLimit(made, limit) if limit else made
         return FrameStack(made, stack) if stack > 1 else made
     if isinstance(made, Env):
@@ -130,9 +160,11 @@ def open_env(
 
 
 def _needs_host(options: EnvOptions) -> bool:
-    needs = bool(options.wrappers or options.workers)
+    needs = bool(options.workers) or not all(isinstance(w, Portable) for w in options.wrappers)
     if needs and options.backend == "native":
-        raise SettingError("wrappers and workers are for Gymnasium. Leave out backend='native'.")
+        raise SettingError(
+            "Your own wrappers and workers are for Gymnasium. Leave out backend='native'."
+        )
     return needs or options.backend == "gymnasium"
 
 

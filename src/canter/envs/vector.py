@@ -66,6 +66,11 @@ class Vector(HostEnv):
             )
         return Simulators(self._base.envs).call(index, name, args, kwargs)
 
+    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not isinstance(self._base, SyncVectorEnv):
+            return super().judge(achieved, desired)
+        return Simulators(self._base.envs).judge(achieved, desired)
+
     def close(self) -> None:
         if self._owned:
             self._envs.close()

@@ -9,6 +9,7 @@ from gymnasium.vector.utils import batch_space
 from jax import Array
 
 from canter.core.env import Env, Step
+from canter.envs.portable import Portable
 
 
 class Wrapper(Env):
@@ -23,6 +24,10 @@ class Wrapper(Env):
 
     def keys(self) -> dict[str, Any]:
         return self.env.keys()
+
+
+def unwrapped(env: Env) -> Env:
+    return unwrapped(env.env) if isinstance(env, Wrapper) else env
 
 
 class TimeLimit(Wrapper):
@@ -63,3 +68,24 @@ class FrameStack(Wrapper):
             step.obs,
         )
         return {"inner": inner, "stack": stack}, step._replace(obs=stack)
+
+
+class Ported(Wrapper):
+    """A portable wrapper around a JAX environment."""
+
+    def __init__(self, env: Env, rule: Portable) -> None:
+        super().__init__(env)
+        self.rule, self.action_space = rule, rule.fit(env.action_space)
+
+    def reset(self, key: Array) -> tuple[Any, Any]:
+        inner, obs = self.env.reset(key)
+        return {"inner": inner, "own": self.rule.begin(self.env.action_space, jnp)}, obs
+
+    def step(self, state: Any, action: Any, key: Array) -> tuple[Any, Step]:
+        space, (key, own_key) = self.env.action_space, jax.random.split(key)
+        chance = jax.random.uniform(own_key, (self.rule.draws(space),))
+        own, action = self.rule.act(state["own"], action, chance, space, jnp)
+        inner, outcome = self.env.step(state["inner"], action, key)
+        step = Step(*outcome)
+        own, reward = self.rule.pay(own, jnp.asarray(step.reward, jnp.float32).reshape(()), jnp)
+        return {"inner": inner, "own": own}, step._replace(reward=reward)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import equinox as eqx
@@ -20,7 +20,20 @@ class Dense(eqx.Module):
     bias: Array
 
     def __call__(self, x: Array) -> Array:
-        return x @ self.weight + self.bias
+        return self.shown(lambda: x, x @ self.weight + self.bias)
+
+    def shown(self, inputs: Callable[[], Array], outputs: Array) -> Array:
+        """`outputs`. A layer that measures its own curvature looks at both."""
+        return outputs
+
+
+class LayerNorm(eqx.Module):
+    scale: Array
+    shift: Array
+
+    def __call__(self, x: Array) -> Array:
+        x = x - x.mean(-1, keepdims=True)
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5) * self.scale + self.shift
 
 
 def dense_layers(
@@ -44,17 +57,35 @@ class MLP(eqx.Module):
     """Hidden layers, then a linear output whose first weights are scaled by `gain`."""
 
     layers: list[Dense]
+    norms: list[LayerNorm]  # one for each hidden layer, or none
     activation: Activation = eqx.field(static=True)
 
-    def __init__(self, sizes: Sequence[int], activation: Activation, gain: float, key: Array):
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: Activation,
+        gain: float,
+        key: Array,
+        layer_norm: bool = False,
+    ) -> None:
         gains = [math.sqrt(2)] * (len(sizes) - 2) + [gain]
         self.layers = dense_layers(list(itertools.pairwise(sizes)), gains, key)
+        self.norms = [LayerNorm(jnp.ones(n), jnp.zeros(n)) for n in sizes[1:-1] if layer_norm]
         self.activation = activation
 
     def __call__(self, x: Array) -> Array:
-        for layer in self.layers[:-1]:
-            x = getattr(jax.nn, self.activation)(layer(x))
+        for index, layer in enumerate(self.layers[:-1]):
+            x = self.norms[index](layer(x)) if self.norms else layer(x)
+            x = getattr(jax.nn, self.activation)(x)
         return self.layers[-1](x)
+
+    def with_layers(self, layers: list[Dense]) -> "MLP":
+        return eqx.tree_at(lambda mlp: mlp.layers, self, layers)
+
+    def times(self, factor: Array) -> "MLP":
+        """The same, with outputs that are `factor` times as large."""
+        last = jax.tree.map(lambda weights: weights * factor, self.layers[-1])
+        return self.with_layers([*self.layers[:-1], last])
 
 
 class Recurrent(eqx.Module):

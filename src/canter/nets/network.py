@@ -50,6 +50,9 @@ class Network(eqx.Module):
         outputs = jnp.concatenate([head(flat) for head in self.heads], axis=-1)
         return outputs.reshape(*x.shape[:-1], outputs.shape[-1])
 
+    def with_head(self, head: MLP) -> "Network":
+        return Network(self.encoder, self.cell, [head])
+
     def __call__(self, obs: Observation, memory: Array) -> tuple[Array, Array]:
         features, memory = self.features(obs, memory)
         return self.head(features), memory

@@ -50,6 +50,15 @@ def convolve(x: Array, weight: Array, size: int, margin: int) -> Array:
     return lax.conv_general_dilated(x, kernel, (1, 1), [(margin, margin)] * 2, None, None, axes)
 
 
+def windows(x: Array, size: int, margin: int) -> Array:
+    """What `convolve` multiplies by its matrix at each place."""
+    x = jnp.pad(x, [(0, 0), (margin, margin), (margin, margin), (0, 0)])
+    rows, columns = x.shape[1] - size + 1, x.shape[2] - size + 1
+    return jnp.concatenate(
+        [x[:, i : i + rows, j : j + columns] for i, j in np.ndindex(size, size)], -1
+    )
+
+
 def max_pool(x: Array) -> Array:
     """The largest of each 3x3 window, at stride 2."""
     if not tracing_for_cpu():

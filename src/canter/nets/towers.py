@@ -18,7 +18,7 @@ from canter.core.hashing import bits_of, fraction
 from canter.core.images import Image
 from canter.core.noise import Dice
 from canter.nets.layers import Dense, dense_layers
-from canter.nets.spatial import BatchNorm, as_unit, convolve, fold, max_pool
+from canter.nets.spatial import BatchNorm, as_unit, convolve, fold, max_pool, windows
 
 Architecture = Literal[
     "patch", "patch_pooled", "nature", "impala", "impala_large", "impala_pooled", "flat"
@@ -133,9 +133,11 @@ class Pass:
         index = len(self.shapes)
         weight, bias = self._next(size * size * x.shape[-1], width, gain)
         x = (as_unit(fold(x, stride, whole=size == stride)) + shift).astype(self.dtype)
+        inputs = partial(windows, x, size // stride, margin)
         x = convolve(x, weight, size // stride, margin)
         if self.tower is None:
             return x
+        x = self.tower.layers[index].shown(inputs, x)
         x = (self.tower.norms[index](x) if self.tower.norms else x) + bias
         if (rate := self.tower.design.dropout) and self.dice and self.dice.training:
             chance = fraction(bits_of(self.dice.salted(index).step, *x.shape[1:]))
@@ -145,7 +147,13 @@ class Pass:
     def dense(self, x: Array, width: int) -> Array:
         inputs = math.prod(x.shape[1:])
         weight, bias = self._next(inputs, width, math.sqrt(2))
-        return x.reshape(len(x), inputs) @ weight + bias
+        x = x.reshape(len(x), inputs)
+        outputs = x @ weight + bias
+        return (
+            self.tower.layers[len(self.shapes) - 1].shown(lambda: x, outputs)
+            if self.tower
+            else outputs
+        )
 
     def _next(self, inputs: int, width: int, gain: float) -> tuple[Array, Array]:
         self.shapes.append((inputs, width))

@@ -80,6 +80,25 @@ class Hybrid:
         gaussian = self.log_std + 0.5 * math.log(2 * math.pi * math.e)
         return -(jnp.exp(log_p) * log_p).sum((-2, -1)) + gaussian.sum(-1)
 
+    def kl(self, other: "Hybrid") -> Array:
+        """KL(self, other), exactly."""
+        log_p, log_q = jax.nn.log_softmax(self._table()), jax.nn.log_softmax(other._table())
+        spread, shift = (
+            self.log_std - other.log_std,
+            (self.mean - other.mean) * jnp.exp(-other.log_std),
+        )
+        gaussian = 0.5 * (jnp.expm1(2 * spread) + shift**2) - spread
+        return (jnp.exp(log_p) * (log_p - log_q)).sum((-2, -1)) + gaussian.sum(-1)
+
+    def joint(self) -> Array:
+        """The probability of each combination of the discrete choices."""
+        sizes = self.actions.sizes
+        return (
+            self.probabilities()[..., _options_of(sizes)].prod(-1)
+            if sizes[1:]
+            else self.probabilities()
+        )
+
     def sample_with_log_prob(self, key: Array) -> tuple[Action, Array]:
         """A differentiable sample and its density after a smooth squash (Haarnoja et al. 2018)."""
         draw = self.draw(key)
@@ -155,9 +174,7 @@ class EpsilonGreedy:
     def _legal(self, values: Array, otherwise: float) -> Array:
         if self.mask is None:
             return values
-        parts = np.indices(self._sizes).reshape(len(self._sizes), -1).T
-        legal = self.mask[..., parts + np.cumsum(self._sizes) - self._sizes].all(-1)
-        return jnp.where(legal, values, otherwise)
+        return jnp.where(self.mask[..., _options_of(self._sizes)].all(-1), values, otherwise)
 
     def _legal_best(self, scores: Array) -> Array:
         return _best(self._legal(scores, -jnp.inf))
@@ -175,6 +192,11 @@ class EpsilonGreedy:
 def joint_index(actions: Actions, action: Action) -> Array:
     """The place of a discrete action among all combinations of its choices."""
     return jnp.ravel_multi_index(jnp.unstack(action.discrete, axis=-1), actions.sizes, "clip")
+
+
+def _options_of(sizes: tuple[int, ...]) -> np.ndarray:
+    """For each joint action, the places of its parts among all options, [joint, choices]."""
+    return np.indices(sizes).reshape(len(sizes), -1).T + np.cumsum(sizes) - sizes
 
 
 def _best(scores: Array) -> Array:

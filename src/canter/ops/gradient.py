@@ -17,7 +17,7 @@ from canter.core.errors import unknown
 from canter.core.trees import named
 from canter.core.types import Metrics
 
-Rule: TypeAlias = str | optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+Rule: TypeAlias = Callable[..., Any] | str | optax.GradientTransformation
 ELEMENTWISE = ("adam", "adamw", "sgd", "momentum")
 FLAT_WEIGHTS = 2**15  # part of the checkpoint format: it decides the layout of an optimiser's state
 NARROW = 20  # Muon leaves matrices with a side shorter than this, such as heads, to Adam
@@ -60,7 +60,7 @@ class Optimizer:
     log_norms: bool = False
 
     def init(self, model: Any) -> Any:
-        weights = _trained(model)
+        weights = trained(model)
         return self._transform(0.0, weights).init(weights)
 
     def step(
@@ -70,24 +70,27 @@ class Optimizer:
         state: Any,
         clock: Clock,
         part: str = "",
+        direction: Callable[[Any], tuple[Any, Metrics]] | None = None,
     ) -> tuple[Any, Any, Metrics]:
         """Move `model` down the gradient of `loss(model)`, which also returns metrics.
 
-        `part` is its name in the logged norms, if it is not the method's whole model.
+        `part` is its name in the logged norms, if it is not the method's whole model. `direction`
+        turns the gradient into another, such as a natural one, and gives further metrics.
         """
         gradient, metrics = eqx.filter_grad(loss, has_aux=True)(model)
         if self.log_norms:
             metrics = metrics | layer_norms("gradient", {part: gradient} if part else gradient)
-        weights = _trained(model)
+        weights = trained(model)
         transform = self._transform(clock.read(self.learning_rate), weights)
-        updates, state = transform.update(_trained(gradient), state, weights)
+        slope, more = direction(trained(gradient)) if direction else (trained(gradient), {})
+        updates, state = transform.update(slope, state, weights)
         updates = jax.tree.map(
             lambda old, new: Tracked(-TRACKING_RATE * old.value) if _is_tracked(old) else new,
             gradient,
             updates,
             is_leaf=_is_tracked,
         )
-        return eqx.apply_updates(model, updates), state, metrics
+        return eqx.apply_updates(model, updates), state, metrics | more
 
     def _transform(self, rate: Array | float, weights: Any) -> optax.GradientTransformation:
         skip = optax.identity()
@@ -132,7 +135,7 @@ class Optimizer:
 def layer_norms(kind: str, model: Any) -> Metrics:
     """The Euclidean norm of each layer's weights and biases together."""
     layers: dict[str, list[Array]] = {}
-    for name, leaf in named(_trained(model)).items():
+    for name, leaf in named(trained(model)).items():
         layers.setdefault(name.removesuffix(".weight").removesuffix(".bias"), []).append(leaf)
     sized = {name: leaves for name, leaves in layers.items() if optax.tree.size(leaves)}
     return {f"{kind}_norm/{name}": optax.tree.norm(leaves) for name, leaves in sized.items()}
@@ -142,7 +145,8 @@ def _is_tracked(part: Any) -> bool:
     return isinstance(part, Tracked)
 
 
-def _trained(model: Any) -> Any:
+def trained(model: Any) -> Any:
+    """A model's weights, with None in place of all else."""
     return eqx.filter(model, eqx.is_inexact_array, is_leaf=_is_tracked)
 
 

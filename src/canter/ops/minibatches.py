@@ -1,11 +1,16 @@
 """Cutting a rollout into shuffled minibatches."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from canter.core.curves import Clock
+from canter.core.types import Metrics
+from canter.ops.gradient import Optimizer
 
 
 def into_sequences(tree: Any, longest: int) -> Any:
@@ -18,6 +23,28 @@ def into_sequences(tree: Any, longest: int) -> Any:
         return pieces.reshape(length, time // length * lanes, *leaf.shape[2:])
 
     return jax.tree.map(cut, tree)
+
+
+def descend_in_minibatches(
+    descent: Optimizer,
+    loss: Callable[[Any, Any], tuple[Array, Metrics]],
+    start: tuple[Any, Any],
+    data: Any,
+    indices: Array,
+    clock: Clock,
+    part: str = "",
+) -> tuple[Any, Any, Metrics]:
+    """From a model and its optimiser's state, a step on `loss(model, minibatch)` for each row of
+    `indices` into sequences of `data`.
+    """
+
+    def descend(carry: tuple[Any, Any], index: Array) -> tuple[Any, Metrics]:
+        minibatch = jax.tree.map(lambda leaf: leaf[:, index], data)
+        model, state, metrics = descent.step(lambda m: loss(m, minibatch), *carry, clock, part)
+        return (model, state), metrics
+
+    (model, state), metrics = jax.lax.scan(descend, start, indices)
+    return model, state, metrics
 
 
 def minibatch_indices(key: Array, size: int, epochs: int, minibatches: int) -> Array:

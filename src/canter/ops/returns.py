@@ -36,14 +36,41 @@ def gae(batch: Trajectory, value: Array, next_value: Array, gamma: float, lam: f
 
     `next_value` is that of the true next observation, so a time limit is not taken for an end.
     """
-    error = batch.reward + gamma * jnp.where(batch.terminated, 0.0, next_value) - value
+    return _traced(batch, _one_step(batch, next_value, gamma) - value, gamma * lam)
+
+
+def v_trace(
+    batch: Trajectory, value: Array, next_value: Array, gamma: float, rho: Array, trace: Array
+) -> tuple[Array, Array]:
+    """The critic's targets and the actor's advantages (Espeholt et al. 2018, eq. 1 and sec. 4.2).
+
+    `rho` and `trace` are each step's two clipped importance ratios.
+    """
+    error = _one_step(batch, next_value, gamma) - value
+    correction = _traced(batch, rho * error, gamma * trace)
+    ahead = continues(batch) * jnp.roll(correction, -1, axis=0)
+    return value + correction, rho * (error + gamma * ahead)
+
+
+def retrace(batch: Trajectory, q: Array, next_value: Array, gamma: float, trace: Array) -> Array:
+    """Targets for the values `q` of the actions taken (Munos et al. 2016, eq. 3)."""
+    error = _one_step(batch, next_value, gamma) - q
+    return q + _traced(batch, error, gamma * jnp.roll(trace, -1, axis=0))
+
+
+def _one_step(batch: Trajectory, next_value: Array, gamma: float) -> Array:
+    return batch.reward + gamma * jnp.where(batch.terminated, 0.0, next_value)
+
+
+def _traced(batch: Trajectory, error: Array, decay: Array | float) -> Array:
+    """Each step's error, plus `decay` times the next step's sum, within an episode."""
 
     def accumulate(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        advantage = step[0] + step[1] * later
-        return advantage, advantage
+        total = step[0] + step[1] * later
+        return total, total
 
-    decay = gamma * lam * continues(batch)
-    return jax.lax.scan(accumulate, jnp.zeros_like(error[0]), (error, decay), reverse=True)[1]
+    steps = error, decay * continues(batch)
+    return jax.lax.scan(accumulate, jnp.zeros_like(error[0]), steps, reverse=True)[1]
 
 
 def n_step(batch: Trajectory, gamma: float, n: int) -> tuple[Array, Array, Array]:

@@ -24,3 +24,8 @@ def fill_where(needed: Array, make: Callable[[Array], Any], rows: Any, chunk: in
         )
 
     return jax.lax.fori_loop(0, (ranks[-1] + chunk - 1) // chunk, fill, rows)
+
+
+def when(needed: Array, change: Callable[[Any], Any], value: Any) -> Any:
+    """`change(value)` if it is `needed`. Unlike a cond, it skips the work under `vmap` too."""
+    return jax.lax.fori_loop(0, needed.astype(jnp.int32), lambda _, value: change(value), value)

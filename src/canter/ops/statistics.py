@@ -4,6 +4,7 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.stats import rankdata
 
 
 class Moments(NamedTuple):
@@ -37,3 +38,8 @@ class Moments(NamedTuple):
 def standardize(values: Array) -> Array:
     """Zero mean and unit deviation. A single value has neither, and is left alone."""
     return (values - values.mean()) / (values.std() + 1e-8) if values.size > 1 else values
+
+
+def centred_ranks(values: Array) -> Array:
+    """Ranks from -0.5 to 0.5. Equal values share theirs."""
+    return (rankdata(values) - 1) / (len(values) - 1) - 0.5

@@ -6,7 +6,7 @@ frame stack are all slices of that ring.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from canter.core.errors import SettingError
 from canter.core.observations import Observation
 from canter.core.spec import Spec
 from canter.core.types import Trajectory
+from canter.replay.priorities import Priorities
 
 ROOMY_BYTES = 2**28  # up to this size, there are frames enough even for one-step episodes
 SPARE = 0.005  # beyond it, the share of extra frames for the starts of episodes
@@ -30,6 +31,7 @@ class Replay(NamedTuple):
     frames: Observation  # [frame rows, lane, ...]
     steps_written: Array
     frames_written: Array  # [lane]
+    priorities: Priorities | None = None  # of the window that starts at each [row, lane]
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Ring:
         tight = math.ceil(rows * (1 + SPARE)) + least * (1 + spec.stack)
         return cls(spec, lanes, rows, min(worst, max(roomy, tight)))
 
-    def init(self, like: Trajectory) -> Replay:
+    def init(self, like: Trajectory, prioritized: bool = False) -> Replay:
         """An empty replay for rollouts shaped `like` this one."""
 
         def empty(rows: int, tree: Any) -> Any:
@@ -70,9 +72,11 @@ class Ring:
             frames=empty(self.frame_rows, newest),
             steps_written=jnp.zeros((), jnp.int32),
             frames_written=jnp.zeros(self.lanes, jnp.int32),
+            priorities=Priorities.empty(self.rows * self.lanes) if prioritized else None,
         )
 
-    def add(self, replay: Replay, rollout: Trajectory) -> Replay:
+    def add(self, replay: Replay, rollout: Trajectory, window: int = 1) -> Replay:
+        """Store a rollout. Each `window` that it completes gets the greatest priority so far."""
         stack, lane = self.spec.stack, jnp.arange(self.lanes)
         written = replay.frames_written + jnp.cumsum(1 + stack * rollout.first, 0, jnp.int32)
         frame = written - 2  # the last one written is the successor
@@ -94,10 +98,17 @@ class Ring:
             (replay.steps, replay.frame),
             (rollout._replace(obs={}, next_obs={}), frame),
         )
-        return Replay(steps, frame, frames, replay.steps_written + len(rows), written[-1])
+        added = replay.steps_written + len(rows)
+        replay = Replay(steps, frame, frames, added, written[-1], replay.priorities)
+        return replay._replace(priorities=self._admitted(replay, len(rows), window))
 
     def sample(self, replay: Replay, key: Array, batch: int, window: int) -> Trajectory:
-        """`batch` windows of consecutive steps, [window, batch, ...], drawn uniformly.
+        """`batch` windows of consecutive steps, [window, batch, ...], drawn uniformly."""
+        start, lane = self.uniform(replay, key, batch, window)
+        return self.read(replay, start + jnp.arange(window)[:, None], lane)
+
+    def uniform(self, replay: Replay, key: Array, batch: int, window: int) -> tuple[Array, Array]:
+        """The first step and the lane of random windows.
 
         A window never crosses the write head. It may cross episodes, which `first` shows.
         """
@@ -105,8 +116,22 @@ class Ring:
         starts = replay.steps_written - window + 1 - oldest
         bits = jax.random.bits(key, (2, batch), jnp.uint32)
         lane = (bits[0] % self.lanes).astype(jnp.int32)
-        start = oldest[lane] + (bits[1] % starts[lane].astype(jnp.uint32)).astype(jnp.int32)
-        return self.read(replay, start + jnp.arange(window)[:, None], lane)
+        return oldest[lane] + (bits[1] % starts[lane].astype(jnp.uint32)).astype(jnp.int32), lane
+
+    def place_of(self, replay: Replay, leaf: Array) -> tuple[Array, Array]:
+        """The step and the lane that a leaf of the priorities stands for."""
+        row, lane = jnp.divmod(leaf, self.lanes)
+        newest = replay.steps_written - 1
+        return newest - (newest - row) % self.rows, lane
+
+    def last_of_episode(self, replay: Replay, step: Array, lane: Array) -> Array:
+        """The last stored step of the episode that each of these is in."""
+
+        def lead(step: Array) -> Array:  # frames gain on steps only where an episode starts
+            return replay.frame[step % self.rows, lane] - step
+
+        own, end = lead(step), jnp.full_like(step, replay.steps_written)
+        return self._bisect(lambda middle: lead(middle) > own, step, end) - 1
 
     def read(self, replay: Replay, step: Array, lane: Array) -> Trajectory:
         """The steps with these numbers, counted from the start of their lanes."""
@@ -129,18 +154,59 @@ class Ring:
             return low
         needed = replay.frames_written - self.frame_rows + self.spec.stack - 1
 
-        def bisect(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        def kept(step: Array) -> Array:
+            return replay.frame[step % self.rows, jnp.arange(self.lanes)] >= needed
+
+        return self._bisect(kept, low, jnp.full_like(low, replay.steps_written - 1))
+
+    def _bisect(self, holds: Callable[[Array], Array], low: Array, high: Array) -> Array:
+        """The first step from `low` at which something `holds`. It is taken to hold at `high`."""
+
+        def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
             low, high = bounds
             middle = low + (high - low) // 2
-            kept = replay.frame[middle % self.rows, jnp.arange(self.lanes)] >= needed
-            return jnp.where(kept, low, middle + 1), jnp.where(kept, middle, high)
+            found = holds(middle) | (low >= high)
+            return jnp.where(found, low, middle + 1), jnp.where(found, middle, high)
 
-        newest = jnp.full_like(low, replay.steps_written - 1)
-        return jax.lax.fori_loop(0, self.rows.bit_length(), bisect, (low, newest))[1]
+        return jax.lax.fori_loop(0, self.rows.bit_length(), halve, (low, high))[1]
+
+    def _admitted(self, replay: Replay, count: int, window: int) -> Priorities | None:
+        """The priorities after `count` new rows: a window has a mass only while it is whole."""
+        if replay.priorities is None:
+            return None
+        written, oldest = replay.steps_written, self._oldest(replay)
+        steps = jnp.tile(written + jnp.arange(1 - count - window, 0)[:, None], self.lanes)
+        if self.frame_rows < self.rows * (1 + self.spec.stack):
+            expired = oldest + jnp.arange(-count * (1 + self.spec.stack), 0)[:, None]
+            steps = jnp.concatenate([expired, steps])
+        whole = (steps >= oldest) & (steps <= written - window)
+        leaves = steps % self.rows * self.lanes + jnp.arange(self.lanes)
+        leaves = jnp.where(steps >= jnp.maximum(written - self.rows, 0), leaves, -1)
+        return replay.priorities.put(leaves.ravel(), whole.ravel() * replay.priorities.for_new)
 
     def _frames(self, obs: Observation, index: int) -> Observation:
         """One frame of each stack in a rollout's observations."""
         return obs if self.spec.stack == 1 else {k: x[:, :, index] for k, x in obs.items()}
+
+
+@dataclass
+class Windows:
+    """Some windows of a replay: the `History` that add-ons are given."""
+
+    ring: Ring
+    replay: Replay
+    start: Array
+    lane: Array
+    spec: Spec
+    judge: Any
+
+    def read(self, length: int) -> Trajectory:
+        return self.ring.read(self.replay, self.start + jnp.arange(length)[:, None], self.lane)
+
+    def later(self, key: Array) -> Trajectory:
+        last = self.ring.last_of_episode(self.replay, self.start, self.lane)
+        step = jax.random.randint(key, last.shape, self.start, last + 1, jnp.int32)
+        return self.ring.read(self.replay, step, self.lane)
 
 
 def rows_in_use(arrays: Mapping[str, Any]) -> dict[str, int]:

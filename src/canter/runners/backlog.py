@@ -103,7 +103,8 @@ class Scores:
 
     def __init__(self, lanes: int) -> None:
         self.recent: deque[tuple[float, float]] = deque(maxlen=WINDOW)
-        self.count = 0
+        self.count, self.once = 0, False
+        self.scored = np.ones(lanes, bool)  # if `once`, a lane is scored only until its next end
         self._returns, self._started, self._time = np.zeros(lanes), np.zeros(lanes, int), 0
 
     def add(self, row: Row, valid: np.ndarray | None) -> None:
@@ -112,6 +113,8 @@ class Scores:
         self._time += 1
         self._returns += row.reward
         ended = row.terminated | row.truncated
+        if self.once:
+            ended, self.scored = ended & self.scored, self.scored & ~ended
         for lane in (ended if valid is None else ended & valid).nonzero()[0]:
             self.recent.append((self._returns[lane], self._time - self._started[lane]))
             self.count += 1

@@ -1,9 +1,10 @@
 """Choosing an action and learning from a rollout: the steps that every runner shares."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -22,12 +23,12 @@ from canter.core.policy import PurePolicy, new_policy
 from canter.core.seeds import seed_words
 from canter.core.spec import Spec
 from canter.core.trees import filled
-from canter.core.types import Schedule, Trajectory
+from canter.core.types import DUE, LANE, PRIORITY, WEIGHT, Judge, Schedule, Trajectory
 from canter.ops.gradient import layer_norms
-from canter.replay.ring import Replay, Ring
+from canter.replay.ring import Replay, Ring, Windows
 
 MOST_METRICS, MOST_WITH_NORMS = 32, 512
-PURPOSES = ("init", "act", "sample", "update", "env", "round")
+PURPOSES = ("init", "act", "sample", "update", "env", "round", "start", "resample", "restart")
 
 
 def seed_table(seed: int) -> np.ndarray:
@@ -77,6 +78,7 @@ class Engine:
     total_steps: Any
     schedule: Schedule
     debug_nans: bool = False
+    judge: Judge | None = None
     names: dict[str, list[str]] = field(default_factory=dict)  # of a tally's slots, once traced
 
     @classmethod
@@ -88,9 +90,14 @@ class Engine:
         lanes: int,
         steps: int,
         debug_nans: bool = False,
+        find_judge: Callable[[Spec], Judge] | None = None,
     ) -> "Engine":
         agent.check(spec)
-        return cls(agent, addons, spec, lanes, float(steps), agent.schedule(lanes), debug_nans)
+        plan = agent.schedule(lanes)
+        for addon in addons:
+            addon.check(spec, plan, addons)
+        judge = find_judge(spec) if find_judge and any(a.needs_goals for a in addons) else None
+        return cls(agent, addons, spec, lanes, float(steps), plan, debug_nans, judge)
 
     @property
     def steps_per_iteration(self) -> int:
@@ -117,79 +124,127 @@ class Engine:
             new_policy(self.agent, self.addons, self.spec, key_for(seeds, "init")), weights
         )
         carries = {type(a).__name__: a.init(self.spec, self.lanes)[1] for a in self.addons}
-        replay = self.ring.init(self.blank_rollout(policy)) if self.ring else None
-        return State(policy, self.agent.init(policy.model), carries, replay)
+        learner = self.agent.start(policy.model, self.lanes, key_for(seeds, "start"))
+        state = State(policy, learner, carries, None)
+        if self.ring is None:
+            return state
+        replay = self.ring.init(self.blank_rollout(state), self.schedule.prioritized)
+        return state._replace(replay=replay)
 
-    def blank_rollout(self, policy: PurePolicy) -> Trajectory:
+    def actor(self, state: State) -> PurePolicy:
+        """The part of the state that acting needs."""
+        policy = state.policy
+        return PurePolicy(
+            self.agent.explorer(policy.model, state.learner), policy.stats, policy.addons
+        )
+
+    def memory_size(self, state: State) -> int:
+        """The columns that each lane carries from step to step."""
+        return state.policy.model.memory_size + self.agent.noise_size(self.spec)
+
+    def blank_rollout(self, state: State) -> Trajectory:
         """The shapes of a rollout."""
 
-        def one_step(policy: PurePolicy) -> Trajectory:
+        def one_step(actor: PurePolicy) -> Trajectory:
             obs, flag = self.spec.obs.zeros(self.lanes), jnp.zeros(self.lanes, bool)
-            memory = jnp.zeros((self.lanes, policy.model.memory_size))
-            key = jax.random.key(0)
-            choice, _ = self.act(policy, obs, memory, flag, key, key, self.clock(0))
+            memory, key = jnp.zeros((self.lanes, self.memory_size(state))), jax.random.key(0)
+            choice, _ = self.act(actor, obs, memory, flag, key, key, self.clock(0))
             reward = jnp.zeros(self.lanes, jnp.float32)
             return Trajectory(obs, choice.action, reward, obs, flag, flag, flag, *choice[1:])
 
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((self.schedule.rollout, *x.shape), x.dtype),
-            jax.eval_shape(one_step, policy),
+            jax.eval_shape(one_step, self.actor(state)),
         )
 
     def act(
         self,
-        policy: PurePolicy,
+        actor: PurePolicy,
         obs: Observation,
         memory: Array,
         first: Array,
         key: Array,
         round_key: Array,
         clock: Clock,
+        group: Any = 0,
     ) -> tuple[Choice, Array]:
         """What to do and record, and the memory after this step. `round_key` lasts a rollout."""
-        memory, seen = jnp.where(first[:, None], 0.0, memory), policy.see(obs)
-        noise = {NOISE: draw_noise(key, round_key, first.shape)} if takes_noise(policy) else {}
-        action, after, extras = self.agent.act(policy.model, seen | noise, memory, key, clock)
+        memory, lanes = jnp.where(first[:, None], 0.0, memory), len(first)
+        noise = {NOISE: draw_noise(key, round_key, first.shape)} if takes_noise(actor) else {}
+        seen = actor.see(obs) | noise | {LANE: jnp.arange(lanes) + lanes * group}
+        action, after, extras = self.agent.act(actor.model, seen, memory, key, clock)
+        memory = memory[:, : memory.shape[1] - self.agent.noise_size(self.spec)]
         return Choice(action, memory, extras if self.ring else extras | noise), after
 
     def learn(
         self, state: State, tally: Tally, rollout: Trajectory, seeds: Array, iteration: Array
     ) -> tuple[State, Tally]:
         policy, plan, ring = state.policy, self.schedule, self.ring
-        clock = self.clock(iteration)
-        replay = ring.add(state.replay, rollout) if ring and state.replay else None
+        clock, stats, carries = self.clock(iteration), dict(policy.stats), dict(state.carries)
+        addons = {type(addon).__name__: addon for addon in self.addons}
+        for name, addon in addons.items():
+            carries[name], rollout = addon.record(carries[name], rollout)
+        replay = ring.add(state.replay, rollout, plan.window) if ring and state.replay else None
 
-        def update(index: Any, carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
-            model, learner, sums = carry
-            batch, update_key = rollout, key_for(seeds, "update", iteration, index)
-            sample_key = key_for(seeds, "sample", iteration, index)
-            if ring and replay:
-                batch = ring.sample(replay, sample_key, plan.batch, plan.window)
-            batch = _as_seen(policy, batch, sample_key)
-            for addon in self.addons:
-                batch = addon.relabel(policy.stats[type(addon).__name__], batch)
-            model, learner, metrics = self.agent.update(model, learner, batch, update_key, clock)
-            return model, learner, sums + self._slots("sums", metrics)
+        def update(index: Any, carry: tuple[Any, Any, Any, Tally]) -> tuple[Any, Any, Any, Tally]:
+            model, learner, priorities, tally = carry
+            key = partial(key_for, seeds, iteration=iteration, index=index)
+            batch, leaves = rollout, None
+            if replay:
+                batch, leaves = self._sample(replay, priorities, key, index == 0, clock)
+            batch = _as_seen(policy, batch, key("sample"))
+            for name, addon in addons.items():
+                batch = addon.relabel(policy.stats[name], batch)
+            model, learner, metrics = self.agent.update(model, learner, batch, key("update"), clock)
+            if priorities:
+                exponent, _ = self.agent.priority_exponents(clock)
+                priorities = priorities.update(leaves, metrics[PRIORITY], exponent)
+            return model, learner, priorities, self._counted(tally, metrics)
 
         due = self._updates_due(iteration)
-        carry = policy.model, state.learner, tally.sums
+        carry = policy.model, state.learner, replay and replay.priorities, tally
         # A loop of no rounds stays a loop under vmap, where a cond would run both its branches.
         carry = (
             update(0, carry) if isinstance(due, int) else jax.lax.fori_loop(0, due, update, carry)
         )
-        model, learner, sums = carry
+        model, learner, priorities, tally = carry
+        replay = replay._replace(priorities=priorities) if replay else None
 
         # Statistics move last, so that the method learned under the ones that it acted under.
-        stats, carries = dict(policy.stats), dict(state.carries)
-        for addon in self.addons:
-            name = type(addon).__name__
+        for name, addon in addons.items():
             stats[name], carries[name] = addon.update(
                 stats[name], carries[name], rollout, self.agent
             )
         norms = layer_norms("weight", model) if self.agent.log_norms else {}
-        gauges = self._slots("gauges", self.agent.gauges(clock) | norms)
-        tally = Tally(sums, tally.updates + due, gauges)
+        tally = tally._replace(gauges=self._slots("gauges", self.agent.gauges(clock) | norms))
         return State(PurePolicy(model, stats, policy.addons), learner, carries, replay), tally
+
+    def _sample(
+        self, replay: Replay, priorities: Any, key: Callable[[str], Array], first: Any, clock: Clock
+    ) -> tuple[Trajectory, Array | None]:
+        """A raw batch, and the leaves of the priorities that it came from."""
+        plan, ring, leaves, extras = self.schedule, self.ring, None, {}
+        assert ring is not None
+        if priorities:
+            uniform = jax.random.uniform(key("sample"), (len(priorities.sums), plan.batch))
+            leaves, weight = priorities.draw(uniform, self.agent.priority_exponents(clock)[1])
+            (start, lane), extras = ring.place_of(replay, leaves), {WEIGHT: weight[None]}
+        else:
+            start, lane = ring.uniform(replay, key("sample"), plan.batch, plan.window)
+        if plan.fresh:
+            start = jnp.where(first, replay.steps_written - plan.window, start)
+            lane = jnp.where(first, jnp.arange(plan.batch) % self.lanes, lane)
+        windows = Windows(ring, replay, start, lane, self.spec, self.judge)
+        batch = windows.read(plan.window)
+        for addon in self.addons:
+            batch = addon.resample(batch, windows, key("resample"))
+        extras = {name: jnp.broadcast_to(x, batch.reward.shape) for name, x in extras.items()}
+        return batch._replace(extras=batch.extras | extras), leaves
+
+    def _counted(self, tally: Tally, metrics: Mapping[str, Array]) -> Tally:
+        logged = {name: x for name, x in metrics.items() if name not in (PRIORITY, DUE)}
+        slots, due = self._slots("sums", logged), metrics.get(DUE, True)
+        return Tally(tally.sums + jnp.where(due, slots, 0), tally.updates + due, tally.gauges)
 
     def read(self, tally: Tally) -> dict[str, float]:
         """A tally's means and gauges, by name."""
@@ -208,7 +263,7 @@ class Engine:
         started = iteration >= min(start, 2**31 - 1)
         if plan.buffer_size is None:
             return started.astype(jnp.int32) if start else 1
-        whole, part = divmod(plan.updates_per_step * steps, 1)
+        whole, part = divmod(round(plan.updates_per_step * steps, 9), 1)
         rate = Fraction(part).limit_denominator(2**15)
         phase = iteration % rate.denominator * rate.numerator % rate.denominator
         return started * (

@@ -48,6 +48,7 @@ class Lanes(NamedTuple):
     obs: Observation
     memory: Array
     first: Array
+    scored: Array | None = None  # for a method that restarts: whether the next end counts
 
 
 class Episodes(NamedTuple):
@@ -64,10 +65,12 @@ class Carry(NamedTuple):
 
 def begin(engine: Engine, env: Env, seeds: Array, weights: Arrays) -> Carry:
     state, n = engine.init(seeds, weights), engine.lanes
-    memory = jnp.zeros((n, state.policy.model.memory_size))
+    memory = jnp.zeros((n, engine.memory_size(state)))
     lanes = reset_all(env, engine.spec, env_keys(words_for(seeds, "env"), 0, (n,)))
     episodes = Episodes(jnp.zeros((n, 2)), jnp.zeros((WINDOW, 2)), jnp.zeros((), jnp.uint32))
-    return Carry(state, Lanes(*lanes, memory, jnp.ones(n, bool)), episodes)
+    first = jnp.ones(n, bool)
+    scored = None if engine.agent.restarts(state.learner) is None else first
+    return Carry(state, Lanes(*lanes, memory, first, scored), episodes)
 
 
 def collect(
@@ -89,7 +92,7 @@ def collect(
     def step(lanes: Lanes, inputs: Any) -> tuple[Lanes, Trajectory]:
         steps, act_key, step_keys, ready = inputs
         clock = Clock(steps, engine.total_steps)
-        choice, memory = engine.act(policy, *lanes[1:], act_key, round_key, clock)
+        choice, memory = engine.act(policy, *lanes[1:4], act_key, round_key, clock)
         states, out = step_all(env, engine.spec, lanes.env, choice.action, step_keys)
         ended = out.terminated | out.truncated
         flags = out.terminated, out.truncated, lanes.first
@@ -100,22 +103,36 @@ def collect(
             lambda at: reset(ready[at]) if env.costly_reset else ready,
             (states, out.obs),
         )
-        return Lanes(states, obs, memory, ended), row
+        return Lanes(states, obs, memory, ended, lanes.scored), row
 
     return jax.lax.scan(
         step, lanes, (engine.clock(iteration, times).step, act_keys, keys[1], resets)
     )
 
 
-def count_episodes(episodes: Episodes, rollout: Trajectory) -> Episodes:
+def restart(
+    engine: Engine, env: Env, lanes: Lanes, wanted: Array, seeds: Array, iteration: Array
+) -> Lanes:
+    """If that is `wanted`, cut every episode that is under way."""
+    cut = wanted & ~lanes.first
+    keys = env_keys(words_for(seeds, "restart"), iteration, cut.shape)
+    states, obs = reset_where(env, cut, lambda at: reset_all(env, engine.spec, keys[at]), lanes[:2])
+    return Lanes(states, obs, lanes.memory, lanes.first | cut, lanes.scored | wanted)
+
+
+def count_episodes(episodes: Episodes, lanes: Lanes, rollout: Trajectory) -> tuple[Episodes, Lanes]:
     gains = jnp.stack([rollout.reward, jnp.ones_like(rollout.reward)], axis=-1)
     totals = running_sum(episodes.running, gains, rollout.first[..., None])
-    ended = (rollout.terminated | rollout.truncated).ravel()
+    ended = rollout.terminated | rollout.truncated
+    if lanes.scored is not None:
+        ended &= lanes.scored & (jnp.cumsum(ended, 0) == 1)
+        lanes = lanes._replace(scored=lanes.scored & ~ended.any(0))
+    ended = ended.ravel()
     rank = jnp.cumsum(ended, dtype=jnp.uint32)
     kept = ended & (rank + WINDOW > rank[-1])
     slot = jnp.where(kept, (episodes.count + rank - 1) % WINDOW, WINDOW)
     recent = episodes.recent.at[slot].set(totals.reshape(-1, 2), mode="drop")
-    return Episodes(totals[-1], recent, episodes.count + rank[-1])
+    return Episodes(totals[-1], recent, episodes.count + rank[-1]), lanes
 
 
 def first_fault(engine: Engine, rollout: Trajectory) -> Array:
@@ -259,10 +276,14 @@ class FusedRunner(Runner):
 
             def iterate(iteration: Array, loop: Any) -> Any:
                 (state, lanes, episodes), tally, fault = loop
-                lanes, rollout = collect(engine, self._env, state.policy, lanes, seeds, iteration)
+                actor = engine.actor(state)
+                lanes, rollout = collect(engine, self._env, actor, lanes, seeds, iteration)
                 found = jnp.stack([iteration, first_fault(engine, rollout)])
                 state, tally = engine.learn(state, tally, rollout, seeds, iteration)
-                carry = Carry(state, lanes, count_episodes(episodes, rollout))
+                episodes, lanes = count_episodes(episodes, lanes, rollout)
+                if (wanted := agent.restarts(state.learner)) is not None:
+                    lanes = restart(engine, self._env, lanes, wanted, seeds, iteration)
+                carry = Carry(state, lanes, episodes)
                 return carry, tally, jnp.where(fault[1] < 0, found, fault)
 
             loop = jax.tree.unflatten(self._structure, leaves), tally, jnp.array([0, -1], jnp.int32)

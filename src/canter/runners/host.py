@@ -9,6 +9,7 @@ import numpy as np
 from canter.core.env import HostEnv
 from canter.core.interrupts import Interrupts
 from canter.core.policy import Policy
+from canter.core.seeds import derive_seed
 from canter.envs.groups import part_of
 from canter.runners.engine import Engine
 from canter.runners.runner import Arrays, Runner
@@ -30,11 +31,8 @@ class HostRunner(Runner):
         self.engine, self._envs = engine, envs
         self._stepper = Stepper(engine, seed, device, interrupts, envs.groups)
         self.device = self._stepper.device
-        start, size = (
-            (envs.reset(env_seed), np.ones(engine.lanes, bool)),
-            engine.lanes // envs.groups,
-        )
-        self._waiting = [part_of(start, group, size) for group in range(envs.groups)]
+        self._env_seed = env_seed
+        self._reset(env_seed)
         self._learning = self._collecting = self._simulating = 0.0
 
     @property
@@ -54,6 +52,8 @@ class HostRunner(Runner):
             began = perf_counter()
             if stepper.learn():
                 self._learning += perf_counter() - began
+                if stepper.wants_restart and not all(first.all() for _, first in self._waiting):
+                    self._reset(derive_seed(self._env_seed, "restart", stepper.iteration))
             else:
                 self._collect(stepper.backlog.lacking)
                 self._collecting += perf_counter() - began
@@ -61,6 +61,11 @@ class HostRunner(Runner):
     def times(self) -> dict[str, float]:
         acting = max(self._collecting - self._simulating, 0)
         return {"simulating": self._simulating, "acting": acting, "learning": self._learning}
+
+    def _reset(self, seed: int) -> None:
+        envs = self._envs
+        start, size = (envs.reset(seed), np.ones(envs.num_envs, bool)), envs.num_envs // envs.groups
+        self._waiting = [part_of(start, group, size) for group in range(envs.groups)]
 
     def _collect(self, steps: int) -> None:
         """While the policy acts for one group, the others are stepping. All rest at the end."""

@@ -40,6 +40,7 @@ class Stepper:
     """
 
     _act: Any
+    wants_restart = False  # whether the method has no more use for the episodes under way
     _memory: list[list[Any]]  # of each group; empty if the policy has none
 
     def __init__(
@@ -98,8 +99,7 @@ class Stepper:
         time = len(self.backlog) + (group < len(self._parts))
         header[SEEDS], header[SEEDS + 1] = self.iteration, time * self._groups + group
         header[SEEDS + 2 :] = first
-        policy = self._leaves[: self._policy_size]
-        packed, *memory = self._act(policy, self._memory[group], obs, header)
+        packed, *memory = self._act(self._acting(self._leaves), self._memory[group], obs, header)
         choice = np.array(packed)  # a copy, so that a rollout holds no device buffers
         self._chosen[group] = obs, choice, first, memory
         actions = self.engine.spec.actions
@@ -134,10 +134,13 @@ class Stepper:
             rows = self.backlog.take()
             self._header[SEEDS] = self.iteration
             rows = rows._replace(reward=rows.reward.astype(np.float32))
-            self._leaves, self._tally = self._learn(
+            self._leaves, self._tally, restarts = self._learn(
                 self._leaves, self._tally, rows, self._header.copy()
             )
             self.iteration += 1
+            self.wants_restart = restarts is not None and bool(restarts)
+            if self.wants_restart:
+                self.scores.scored[:] = True
         if not self._warned and (problem := self.engine.spec.obs.out_of_bounds(rows.next_obs)):
             log.warning("The environment leaves its bounds: %s. It is used as it is.", problem)
             self._warned = True
@@ -164,8 +167,12 @@ class Stepper:
         self._names = list(named({"state": shapes}))
         self._policy_structure = jax.tree.structure(shapes.policy)
         self._policy_size = len(jax.tree.leaves(shapes.policy))
-        blank: Any = np.zeros((lanes, shapes.policy.model.memory_size), np.float32)
+        numbered = jax.tree.unflatten(structure, range(len(leaves)))
+        places, actor = jax.tree.flatten(engine.actor(numbered))
+        self._acting = lambda leaves: [leaves[place] for place in places]
+        blank: Any = np.zeros((lanes, engine.memory_size(shapes)), np.float32)
         self._memory = [[blank] if blank.size else []] * groups
+        self.scores.once = jax.eval_shape(engine.agent.restarts, shapes.learner) is not None
         unpack: list[Any] = []
 
         def pack(choice: Choice) -> Array:
@@ -176,13 +183,14 @@ class Stepper:
         def act(leaves: Any, memory: Any, obs: Observation, header: Array) -> list[Array]:
             seeds, (iteration, turn) = header[:SEEDS].reshape(-1, 2), header[SEEDS : SEEDS + 2]
             choice, after = engine.act(
-                jax.tree.unflatten(self._policy_structure, leaves),
+                jax.tree.unflatten(actor, leaves),
                 obs,
                 memory[0] if memory else blank,
                 header[SEEDS + 2 :] > 0,
                 key_for(seeds, "act", iteration, turn),
                 key_for(seeds, "round", iteration, turn % groups),
                 engine.clock(iteration, turn // groups),
+                (turn % groups).astype(jnp.int32) if groups > 1 else 0,
             )
             return [jax.vmap(pack)(choice), after][: 1 + len(memory)]
 
@@ -193,11 +201,11 @@ class Stepper:
             state, tally = engine.learn(
                 jax.tree.unflatten(structure, leaves), tally, rollout, seeds, iteration
             )
-            return jax.tree.leaves(state), tally
+            return jax.tree.leaves(state), tally, engine.agent.restarts(state.learner)
 
-        obs, policy = engine.spec.obs.zeros(lanes), leaves[: self._policy_size]
+        obs, policy = engine.spec.obs.zeros(lanes), self._acting(leaves)
         acting = Program(act, self.device, policy, self._memory[0], obs, self._header)
-        act_later = acting.compile()
+        act_later = None if engine.debug_nans else acting.compile()
         flag, reward = np.zeros(lanes, bool), np.zeros(lanes, np.float32)
         lead = engine.schedule.rollout, engine.lanes
         self._blank_rows = jax.tree.map(
@@ -205,7 +213,7 @@ class Stepper:
             Row(obs, acting.shapes[0], reward, obs, flag, flag, flag),
         )
         args = leaves, self._tally, self._blank_rows, self._header
-        if engine.debug_nans:
+        if act_later is None:
             self._learn, self._act = Program(learn, self.device, *args).watched(), acting.watched()
         else:
             self._learn = Program(learn, self.device, *args, donate=0).compile().result()

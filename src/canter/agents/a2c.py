@@ -1,0 +1,41 @@
+"""Advantage actor-critic, the synchronous form of A3C (Mnih et al. 2016)."""
+
+from functools import partial
+from typing import Annotated
+
+from jax import Array
+
+from canter.agents.actor_critic import ActorCritic, CriticAgent, State, actor_critic_loss
+from canter.core.curves import Clock
+from canter.core.settings import FIXED, Count, Scheduled, Share, Weight
+from canter.core.types import Metrics, Trajectory
+from canter.ops.minibatches import into_sequences
+from canter.ops.returns import gae
+from canter.ops.statistics import standardize
+
+
+class A2C(CriticAgent):
+    """On-policy, for any action space, with one gradient step on each short rollout."""
+
+    rollout: Annotated[Count, FIXED] = 16
+    gae_lambda: Share = 1.0
+    value_weight: Weight = 0.5
+    normalize_advantage: bool = False  # otherwise they are in the critic's units
+    learning_rate: Scheduled = 1e-3
+
+    def update(
+        self, model: ActorCritic, state: State, batch: Trajectory, key: Array, clock: Clock
+    ) -> tuple[ActorCritic, State, Metrics]:
+        value, next_value = self.values(model, batch)
+        advantage = gae(batch, value, next_value, self.gamma, self.gae_lambda)
+        targets = state.targets.add(value + advantage)
+        unit = self.unit(targets)
+        scaled = standardize(advantage) if self.normalize_advantage else advantage / unit
+        data = into_sequences((batch, scaled, (value + advantage) / unit), self.span)
+        model, optimizer, metrics = self.descent.step(
+            partial(actor_critic_loss, self, clock, data),
+            model.with_values_times(1 / unit),
+            state.optimizer,
+            clock,
+        )
+        return model.with_values_times(unit), State(optimizer, targets), metrics

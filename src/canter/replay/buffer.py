@@ -1,0 +1,223 @@
+"""A replay for people who own their loop."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from canter.core.device import choose_device, free_bytes
+from canter.core.errors import SettingError
+from canter.core.parsing import coerce
+from canter.core.seeds import seed_words
+from canter.core.settings import Count, Natural, Share
+from canter.core.trees import named
+from canter.replay.columns import Column, ImageColumn, Recent
+from canter.replay.priorities import Priorities, mass_of
+
+GREATEST = -1.0  # in place of a priority: that of a row which was given none
+MOST_PENDING = 4096
+
+
+class Batch(dict[str, Any]):
+    """Each field's rows, with their `ids` and importance `weights`."""
+
+    ids: np.ndarray
+    weights: np.ndarray
+
+
+class Replay:
+    """Holds the newest `capacity` rows of any named fields. A field may be a dict of arrays.
+
+    If it is `prioritized`, a row is drawn in proportion to its priority to the power of
+    `priority_exponent`. A row's id is the number of rows that were added before it.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        prioritized: bool = False,
+        priority_exponent: float = 0.6,
+        importance_exponent: float = 0.4,
+        seed: int = 0,
+    ) -> None:
+        self.capacity = coerce("capacity", capacity, Count)
+        self.prioritized = coerce("prioritized", prioritized, bool)
+        self._exponent = coerce("priority_exponent", priority_exponent, Share)
+        self._correction = coerce("importance_exponent", importance_exponent, Share)
+        self._random = np.random.default_rng(seed_words(coerce("seed", seed, Natural), "replay"))
+        self._device, self.added, self.sampled = choose_device("cpu", bool), 0, 0
+        self._columns: list[Column] = []
+        self._recent, self._structure = Recent(), jax.tree.structure(None)
+        self._pending: list[tuple[np.ndarray, np.ndarray]] = []  # places, and their new priorities
+        if self.prioritized:
+            self._require_room(9 * self.capacity)
+            with jax.default_device(self._device):
+                self._tree = jax.device_put(Priorities.empty(self.capacity), self._device)
+
+    def __len__(self) -> int:
+        return min(self.added, self.capacity)
+
+    @property
+    def evicted(self) -> int:
+        return self.added - len(self)
+
+    def add(self, *, priorities: Any = None, **fields: Any) -> np.ndarray:
+        """Copy in a batch, one row of each field for each step, and return the rows' ids.
+
+        Without `priorities`, they get the greatest that any row has had, or 1 before any had one.
+        """
+        leaves, structure = jax.tree.flatten(fields, is_leaf=lambda x: not isinstance(x, Mapping))
+        arrays = self._checked(leaves, structure)
+        ids = self.added + np.arange(len(arrays[0]))
+        given = None if priorities is None else self._checked_priorities(priorities, len(ids))
+        if not len(ids):
+            return ids
+        if not self._columns:
+            self._allocate(arrays, structure)
+        kept = slice(-self.capacity, None)
+        places = ids[kept] % self.capacity
+        for column, rows in zip(self._columns, arrays, strict=True):
+            column.write(places, rows[kept])
+        self._recent.age()
+        if self.prioritized:
+            self._queue(places, np.full(len(places), GREATEST) if given is None else given[kept])
+        self.added += len(ids)
+        return ids
+
+    def sample(self, batch_size: int, importance_exponent: float | None = None) -> Batch:
+        """Rows drawn with replacement. Weights are over the largest of any stored row."""
+        size, correction = coerce("batch_size", batch_size, Count), self._correction
+        if importance_exponent is not None:
+            correction = coerce("importance_exponent", importance_exponent, Share)
+        if not self.added:
+            raise SettingError("The replay is empty. Call add before sample.")
+        if self.prioritized:
+            numbers = self._random.random(len(self._tree.sums) * size + 1, np.float32)
+            numbers[-1] = correction
+            self._tree, drawn = _drawn(self._exponent, self._tree, self._changes(), numbers)
+            places, bits = np.array(drawn)
+            weights = bits.view(np.float32)
+        else:
+            places, weights = self._random.integers(len(self), size=size), np.ones(size, np.float32)
+        batch = Batch(jax.tree.unflatten(self._structure, [c.read(places) for c in self._columns]))
+        newest = np.int64(self.added - 1)
+        batch.ids, batch.weights = newest - (newest - places) % self.capacity, weights
+        self.sampled += size
+        return batch
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Give rows new priorities, or errors of either sign. Evicted rows are passed over."""
+        ids = np.asarray(ids).ravel()
+        given = self._checked_priorities(priorities, len(ids))
+        if not len(ids):
+            return
+        if ids.dtype.kind not in "iu" or (oldest := ids.min()) < 0 or ids.max() >= self.added:
+            raise SettingError(
+                "Those are not ids of this replay. Pass batch.ids, or what add returned."
+            )
+        if oldest < self.evicted:
+            ids, given = ids[ids >= self.evicted], given[ids >= self.evicted]
+        self._queue(ids % self.capacity, given)
+
+    def _checked(self, leaves: list[Any], structure: Any) -> list[np.ndarray]:
+        if not leaves or (self._columns and structure != self._structure):
+            wanted = ", ".join(_names(self._structure)) or "some"
+            raise SettingError(f"add was given the fields {_names(structure)}, but needs {wanted}.")
+        arrays: list[np.ndarray] = []
+        for index, leaf in enumerate(leaves):
+            try:
+                arrays.append(np.asarray(leaf))
+                problem = _problem(arrays[-1], arrays[0], self._columns[index : index + 1])
+            except ValueError:
+                problem = "has rows of different shapes"
+            if problem:
+                raise SettingError(
+                    f"The field {_names(structure)[index]} {problem}. Nothing was added."
+                )
+        return arrays
+
+    def _checked_priorities(self, priorities: Any, count: int) -> np.ndarray:
+        if not self.prioritized:
+            raise SettingError("This replay is uniform. Make it with prioritized=True.")
+        given = np.asarray(priorities).ravel()
+        if len(given) != count or given.dtype.kind not in "biuf":
+            raise SettingError(
+                f"{count} rows need as many priorities, not {len(given)} of {given.dtype}."
+            )
+        given = np.abs(given, dtype=float)
+        if not given.max(initial=0) < 1e20:
+            raise SettingError(f"A priority is {given.max()}. They must be finite, and under 1e20.")
+        return given
+
+    def _allocate(self, arrays: list[np.ndarray], structure: Any) -> None:
+        images = [x.dtype == np.uint8 and x.ndim >= 3 and x.size > 0 for x in arrays]
+        plain = [x[0].nbytes for x, image in zip(arrays, images, strict=True) if not image]
+        self._require_room(self.capacity * sum(plain))
+        self._structure = structure
+        self._columns = [
+            ImageColumn(self.capacity, x, self._recent) if image else Column(self.capacity, x)
+            for x, image in zip(arrays, images, strict=True)
+        ]
+
+    def _require_room(self, needed: int) -> None:
+        if needed > (free := free_bytes(self._device)):
+            raise SettingError(
+                f"A replay of {self.capacity:,} rows needs {needed / 1e9:,.1f} GB, but "
+                f"{free / 1e9:,.1f} GB of memory is free. Lower its capacity."
+            )
+
+    def _queue(self, places: np.ndarray, priorities: np.ndarray) -> None:
+        """Changes wait, to share one compiled call with the next sample."""
+        self._pending.append((places, priorities))
+        if len(self._pending) >= MOST_PENDING:
+            self._tree = _changed(self._exponent, self._tree, self._changes())
+
+    def _changes(self) -> np.ndarray:
+        """What is waiting, in order, padded to a power of two so that few sizes are compiled."""
+        count, end = sum(len(places) for places, _ in self._pending), 0
+        changes = np.full((2, max(1 << (count - 1).bit_length(), 64)), -1, np.int32)
+        for places, priorities in self._pending:
+            start, end = end, end + len(places)
+            changes[0, start:end], changes[1, start:end].view(np.float32)[:] = places, priorities
+        self._pending.clear()
+        return changes
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _changed(exponent: float, tree: Priorities, changes: Array) -> Priorities:
+    places, priorities = changes[0], changes[1].view(jnp.float32)
+    given = (places >= 0) & (priorities != GREATEST)
+    mass = jnp.where(given, mass_of(priorities, exponent), 0)
+    greatest = jnp.maximum(jax.lax.associative_scan(jnp.maximum, mass), tree.greatest)  # by then
+    mass = jnp.where(given, mass, tree._replace(greatest=greatest).for_new)
+    return tree.put(places, mass)._replace(greatest=greatest[-1])
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _drawn(
+    exponent: float, tree: Priorities, changes: Array, numbers: Array
+) -> tuple[Priorities, Array]:
+    tree = _changed(exponent, tree, changes)
+    places, weights = tree.draw(numbers[:-1].reshape(len(tree.sums), -1), numbers[-1])
+    return tree, jnp.stack([places, weights.view(jnp.int32)])
+
+
+def _names(structure: Any) -> list[str]:
+    return list(named(structure.unflatten([0] * structure.num_leaves)))
+
+
+def _problem(rows: np.ndarray, first: np.ndarray, stored: list[Column]) -> str | None:
+    if rows.dtype.kind not in "biuf":
+        return f"has dtype {rows.dtype}, and not numbers"
+    if not rows.ndim or len(rows) != len(first):
+        return f"has shape {rows.shape}, but every field needs one row for each step, even for one"
+    for column in stored:
+        if rows.shape[1:] != column.shape:
+            return f"has rows of shape {rows.shape[1:]}, but the stored ones have {column.shape}"
+        if isinstance(column, ImageColumn) and rows.dtype != column.dtype:
+            return f"has dtype {rows.dtype}, but the stored images are {column.dtype}"
+    return None
