@@ -176,3 +176,31 @@ class Walk(gymnasium.Env):
         picture = np.zeros((301, 255, 3), np.uint8)
         picture[: 50 * self.time + 10] = 255, 128, 0
         return picture
+
+
+class Reach(gymnasium.Env):
+    """A goal environment: walk along a line to a mark. Its methods take one pair of goals."""
+
+    def __init__(self):
+        place = Box(-9, 9, (1,), np.float64)
+        self.observation_space = Dict(observation=place, achieved_goal=place, desired_goal=place)
+        self.action_space = Box(-1, 1, (1,))
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return bool(np.linalg.norm(achieved_goal - desired_goal) < 0.1)
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def observe(self):
+        return {"observation": self.place, "achieved_goal": self.place, "desired_goal": self.goal}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal, self.time = np.zeros(1), self.np_random.uniform(-3, 3, 1), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.place, self.time = self.place + action, self.time + 1
+        won = self.compute_terminated(self.place, self.goal, {})
+        return self.observe(), won - 1.0, won, self.time == 8, {"is_success": won}

@@ -106,7 +106,8 @@ def test_on_the_host_simulators_are_opened_once_and_bad_trials_are_passed_over()
 def test_each_methods_own_space_is_floats_that_it_takes(method):
     plan = Plan.resolve(method, "CartPole-v1", {})
     dimensions = dimensions_of(plan.agent.search_space, plan)
-    assert "learning_rate" in dimensions
+    assert dimensions
+    assert "learning_rate" in dimensions or "learning_rate" not in plan.agent.hints()
     assert not {one.kind for one in dimensions.values()} & {"int", "choice"}
 
 

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from canter import Trajectory
-from canter.ops.returns import gae, n_step, running_sum
+from canter.ops.losses import project
+from canter.ops.returns import gae, n_step, retrace, running_sum, v_trace
 
 pytestmark = pytest.mark.quick
 # How each step ends: it goes on, terminates, is truncated, does both, or is cut with no flag.
@@ -63,3 +64,45 @@ def test_n_step_is_discounted_by_its_real_length(ends, n):
 def test_running_sums_start_again_with_each_episode():
     first = jnp.array([False, False, True, False])
     np.testing.assert_allclose(running_sum(4.0, jnp.ones(4), first, 0.5), [3, 2.5, 1, 1.5])
+
+
+@given(endings, st.integers(0, 99), st.floats(0, 1))
+def test_v_trace_and_retrace_are_their_papers_sums(ends, seed, gamma):
+    random = np.random.default_rng(seed)
+    (reward, value, next_value), (rho, trace) = random.normal(size=(3, 6)), random.random((2, 6))
+    error = reward + gamma * next_value * [e not in "TB" for e in ends] - value
+    stops = [min(u for u in range(t, 6) if ends[u] != "." or u == 5) + 1 for t in range(6)]
+
+    def sums(errors, shift):
+        return np.array(
+            [
+                sum(
+                    gamma ** (u - t) * trace[t + shift : u + shift].prod() * errors[u]
+                    for u in range(t, stop)
+                )
+                for t, stop in enumerate(stops)
+            ]
+        )
+
+    batch, columns = batch_of(reward, ends), jnp.array([value, next_value, rho, trace])[..., None]
+    target, advantage = v_trace(batch, *columns[:2], gamma, *columns[2:])
+    correction = sums(rho * error, 0)
+    np.testing.assert_allclose(target[:, 0], value + correction, atol=1e-4)
+    ahead = [correction[t + 1] if t + 1 < stop else 0 for t, stop in enumerate(stops)]
+    np.testing.assert_allclose(advantage[:, 0], rho * (error + gamma * np.array(ahead)), atol=1e-4)
+    found = retrace(batch, *columns[:2], gamma, columns[3])
+    np.testing.assert_allclose(found[:, 0], value + sums(error, 1), atol=1e-4)
+
+
+@given(st.integers(0, 99), st.booleans())
+def test_projection_keeps_the_mass_and_the_mean(seed, even):
+    random = np.random.default_rng(seed)
+    atoms = 5 * np.linspace(-1, 1, 7) ** (1 if even else 3)
+    places, mass = random.uniform(-7, 7, 7), random.dirichlet(np.ones(7))
+    places[0] = atoms[seed % 7]  # exactly on an atom
+    found = project(*map(jnp.array, (atoms, places, mass)))
+    assert found.min() >= 0
+    np.testing.assert_allclose(
+        [found.sum(), found @ atoms], [1, mass @ places.clip(-5, 5)], atol=1e-5
+    )
+    assert np.count_nonzero(project(jnp.array(atoms), jnp.array(places), jnp.eye(7)[1]) > 1e-6) <= 2

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import canter
-from canter.replay.ring import Ring
+from canter.replay.ring import Ring, Windows
 from canter.runners.engine import Engine, seed_table
 from canter.runners.runner import size_in_bytes
 from tests.spy import train
@@ -31,10 +31,12 @@ def history(steps, lanes, stack, end_chance, seed=0):
     )
 
 
-def filled(ring, steps, rollout):
+def filled(ring, steps, rollout, window=1, prioritized=False):
     rollouts = jax.tree.map(lambda x: jnp.asarray(x).reshape(-1, rollout, *x.shape[1:]), steps)
-    empty = ring.init(jax.tree.map(lambda x: x[0], rollouts))
-    return jax.lax.scan(lambda replay, new: (ring.add(replay, new), None), empty, rollouts)[0]
+    empty = ring.init(jax.tree.map(lambda x: x[0], rollouts), prioritized)
+    return jax.lax.scan(lambda replay, new: (ring.add(replay, new, window), None), empty, rollouts)[
+        0
+    ]
 
 
 def spec_of(stack):
@@ -79,9 +81,10 @@ def test_samples_equal_those_of_plain_storage(lanes, stack, window, end_chance, 
     assert time.min() >= 36 if tight else time.min() == 36
 
 
-def test_a_million_stacked_frames_are_stored_once():
+@pytest.mark.parametrize("method", [canter.DQN, canter.Rainbow])
+def test_a_million_stacked_frames_are_stored_once(method):
     spec = canter.Spec(Box(0, 255, (4, 84, 84), np.uint8), Discrete(4), stack=4)
-    engine = Engine.of(canter.DQN(buffer_size=1_000_000), (), spec, 1, 1)
+    engine = Engine.of(method(buffer_size=1_000_000), (), spec, 1, 1)
     replay = jax.eval_shape(engine.init, seed_table(0), {}).replay
     assert size_in_bytes(replay) / 1e9 == pytest.approx(7.1, abs=0.05)
 
@@ -94,3 +97,43 @@ def test_a_replay_that_cannot_fit_is_refused_before_the_first_step(tmp_path):
         train(canter.DQN(buffer_size=3), env)
     assert not env.actions
     assert not list(tmp_path.iterdir())
+
+
+@settings(max_examples=8)
+@given(
+    stack=st.sampled_from([1, 4]),
+    window=st.sampled_from([1, 3]),
+    end_chance=st.sampled_from([0.1, 1.0]),
+    tight=st.booleans(),
+    steps=st.sampled_from([6, 52]),
+)
+def test_priorities_cover_exactly_the_whole_windows(stack, window, end_chance, tight, steps):
+    ring = Ring(spec_of(stack), 3, 16, (4 if tight else 16) * (1 + stack))
+
+    @jax.jit
+    def places(steps):
+        replay = filled(ring, steps, 2, window, prioritized=True)
+        uniform = jax.random.uniform(jax.random.key(0), (len(replay.priorities.sums), 2000))
+        by_priority = ring.place_of(replay, replay.priorities.draw(uniform, 1.0)[0])
+        return by_priority, ring.uniform(replay, jax.random.key(1), 2000, window)
+
+    one, other = (np.unique(x, axis=1) for x in places(history(steps, 3, stack, end_chance)))
+    np.testing.assert_array_equal(one, other)
+
+
+@pytest.mark.parametrize("stack", [1, 4])
+def test_later_steps_stay_in_their_episode_and_cover_it(stack):
+    ring, steps = Ring.sized(spec_of(stack), 2, 32, 2, 1), history(52, 2, stack, 0.25)
+
+    @jax.jit
+    def pairs(steps):
+        replay = filled(ring, steps, 2)
+        places = ring.uniform(replay, jax.random.key(0), 20_000, 1)
+        windows = Windows(ring, replay, *places, ring.spec, None)
+        return jnp.stack([windows.read(1).reward[0], windows.later(jax.random.key(1)).reward])
+
+    episode = steps.first.cumsum(0).ravel()
+    expected = {
+        (a, b) for a in range(72, 104) for b in range(a, 104, 2) if episode[a] == episode[b]
+    }
+    assert set(map(tuple, np.array(pairs(steps), int).T)) == expected

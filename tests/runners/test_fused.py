@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 import canter
 from canter.runners.engine import Engine, seed_table
-from canter.runners.fused import Episodes, count_episodes
+from canter.runners.fused import Episodes, Lanes, count_episodes
 from tests.spy import Spy, train, weights
 from tests.test_conformance import small, state_of
 
@@ -78,7 +78,8 @@ def test_the_window_holds_exactly_the_last_hundred_episodes():
             jnp.ones((steps, 50), bool),
         )
         rollout = canter.Trajectory({}, None, reward, {}, yes, ~yes, yes, None, {})
-        episodes, done = count_episodes(episodes, rollout), done + 50 * steps
+        episodes, _ = count_episodes(episodes, Lanes(*[None] * 4), rollout)
+        done += 50 * steps
         assert sorted(episodes.recent[:done, 0]) == list(range(max(done - 100, 0), done))
 
 

@@ -83,9 +83,17 @@ def fitting_actions(method, masked=False):
     return Discrete(5, start=-2)
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("memory", ["gru", "lstm"])
-@pytest.mark.parametrize("method", METHODS.values())
+def one_for_each_model(methods):
+    """Methods whose policies are of one kind export alike, so the rest of them run on request."""
+    usual = ("ppo", "dqn", "sac", "reinforce", "acer", "rainbow", "pqn", "td3", "linucb")
+    slow = [m for name, m in METHODS.items() if name not in usual]
+    return [pytest.param(m, marks=[pytest.mark.slow] * (m in slow)) for m in methods]
+
+
+@pytest.mark.parametrize("memory", [pytest.param("gru", marks=pytest.mark.quick), "lstm"])
+@pytest.mark.parametrize(
+    "method", one_for_each_model(m for m in METHODS.values() if "memory" in m.hints())
+)
 def test_fifty_steps_with_memory_and_a_reset(method, memory):
     agent = method(memory=memory, memory_size=8, hidden=(16,))
     policy = policy_of(agent, NUMBERS, fitting_actions(method), [canter.NormalizeObs(clip=2)])
@@ -132,7 +140,9 @@ def test_nested_spaces_keep_their_names_offsets_and_types():
 
 
 @pytest.mark.parametrize("actions", [Discrete(5, start=-2), MultiDiscrete([2, 3])])
-@pytest.mark.parametrize("method", [m for m in METHODS.values() if fitting_actions(m, True)])
+@pytest.mark.parametrize(
+    "method", one_for_each_model(m for m in METHODS.values() if fitting_actions(m, True))
+)
 def test_noise_samples_as_the_policy_does_and_never_an_illegal_action(method, actions):
     policy, rows = policy_of(method(), MASKED, actions), 20_000
     mask = np.int8([0, 1, 1, 0, 1])
@@ -171,6 +181,7 @@ def test_every_encoder(encoder):
 def test_every_addon_on_stacked_frames():
     frames = Box(0, 255, (2, 3, 12, 12), np.uint8)
     addons = [cls(draws=3) if cls is canter.NetRand else cls() for cls in ADDONS.values()]
+    addons = [addon for addon in addons if not addon.needs_goals]
     agent = canter.PPO(dropout=0.1, hidden=(8,))
     policy = policy_of(agent, frames, Box(-9, 9, (2,)), addons, stack=2, overlay=(2, 4))
     assert_acts_alike(policy, [3], 1e-4)
