@@ -52,6 +52,42 @@ def sb3_ppo() -> dict[str, float]:
     return steady_rate(model, 1024, 40 * 1024)
 
 
+def twin(name: str) -> dict[str, float]:
+    """Stable-Baselines3's or sb3-contrib's defaults, which twins.py repeats on canter's side."""
+    import stable_baselines3 as sb3
+    import torch
+    from sb3_contrib import TRPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.noise import NormalActionNoise
+    from tasks import BitFlip
+
+    torch.set_num_threads(2 if name in ("td3", "ddpg", "sac") else 1)  # whichever is faster
+    if name == "a2c":
+        return steady_rate(sb3.A2C("MlpPolicy", make_vec_env("CartPole-v1", 8)), 1000, 40_000)
+    if name == "trpo":
+        return steady_rate(
+            TRPO("MlpPolicy", make_vec_env("CartPole-v1", 4), n_steps=512), 2048, 20 * 2048
+        )
+    if name == "dqn":
+        return steady_rate(sb3.DQN("MlpPolicy", "CartPole-v1"), 1000, 10_000)
+    if name == "her":
+        replay = {"replay_buffer_class": sb3.HerReplayBuffer, "buffer_size": 100_000}
+        return steady_rate(sb3.DQN("MultiInputPolicy", BitFlip(), **replay), 1000, 8000)
+    noise = {} if name == "sac" else {"action_noise": NormalActionNoise([0.0], [0.1])}
+    return steady_rate(getattr(sb3, name.upper())("MlpPolicy", "Pendulum-v1", **noise), 150, 600)
+
+
+def cpprb_priorities() -> dict[str, float]:
+    import cpprb
+    from tasks import sample_and_update, transitions
+
+    rows = transitions()
+    fields = {name: {"shape": x.shape[1:] or 1, "dtype": x.dtype} for name, x in rows.items()}
+    replay = cpprb.PrioritizedReplayBuffer(len(rows["obs"]), fields, alpha=0.6)
+    replay.add(**rows)
+    return sample_and_update(lambda: replay.sample(256, 0.4)["indexes"], replay.update_priorities)
+
+
 def sbx_sac() -> dict[str, float]:
     from sbx import SAC
 

@@ -3,16 +3,13 @@
 Each pair runs one side and then the other, each in a fresh process.
 """
 
-import json
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from speed import main, ours, process, rates, summarise, theirs
+from speed import job, main, ours, rates, summarise, theirs
 
 EQUAL = "--preset no --encoder nature --hidden [] --learning-rate 2.5e-4 --entropy-weight 0.01"
 EQUAL += " --eval-every 0 --checkpoint-every 1e9"
@@ -98,11 +95,6 @@ def timed(function: Callable[..., Any], *args: Any, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def job(line: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        return process([sys.executable, Path(__file__).absolute(), "--job", line], folder)
-
-
 def against(mine: str, peer: str) -> Callable[[Path, int], None]:
     def compare(python: Path, pairs: int) -> None:
         found = []
@@ -165,8 +157,4 @@ ROWS = {
 }
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--job"]:  # canter's side of a pair
-        name, *words = sys.argv[2].split()
-        print(json.dumps(globals()[name](*words)))
-    else:
-        main(ROWS, __doc__)
+    main(ROWS, __doc__)

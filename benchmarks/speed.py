@@ -34,6 +34,8 @@ def install_peers() -> Path:
     install = [python, "-m", "pip", "install", "--quiet"]
     peers = [
         "stable-baselines3",
+        "sb3-contrib",
+        "gymnasium[mujoco]",
         "rejax",
         "gymnax==0.0.9",
         "tfp-nightly",
@@ -67,17 +69,29 @@ def ours(line: str, scoring: str | None = None) -> dict[str, Any]:
     return result
 
 
-def theirs(python: Path, job: str, timeout: float | None = None) -> dict[str, Any]:
+def job(line: str, folder: str | None = None) -> dict[str, Any]:
+    """Run a function of the script at hand in a fresh process, as canter's side of a pair."""
+    with tempfile.TemporaryDirectory() as fresh:
+        return process(
+            [sys.executable, Path(sys.argv[0]).absolute(), "--job", line], folder or fresh
+        )
+
+
+def theirs(python: Path, peer_job: str, timeout: float | None = None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        return process([python, HERE / "peer_jobs.py", *job.split()], folder, timeout)
+        return process([python, HERE / "peer_jobs.py", *peer_job.split()], folder, timeout)
 
 
-def rates(line: str, job: str) -> Callable[[Path, int], None]:
+def rates(line: str, peer_job: str) -> Callable[[Path, int], None]:
     def compare(python: Path, pairs: int) -> None:
         found = []
         for _ in range(pairs):
-            found.append((ours(line)["steps_per_second"], theirs(python, job)["steps_per_second"]))
-            print(f"  canter {found[-1][0]:,.0f} steps/s, {job} {found[-1][1]:,.0f}", flush=True)
+            found.append(
+                (ours(line)["steps_per_second"], theirs(python, peer_job)["steps_per_second"])
+            )
+            print(
+                f"  canter {found[-1][0]:,.0f} steps/s, {peer_job} {found[-1][1]:,.0f}", flush=True
+            )
         summarise([mine / peer for mine, peer in found])
 
     return compare
@@ -129,6 +143,9 @@ ROWS = {
 
 
 def main(rows: dict[str, Callable[[Path, int], None]], about: str) -> None:
+    if sys.argv[1:2] == ["--job"]:
+        name, *words = sys.argv[2].split()
+        return print(json.dumps(getattr(sys.modules["__main__"], name)(*words)))
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("rows", nargs="*", help=f"of {', '.join(rows)}; by default all but gpu")
     parser.add_argument("--pairs", type=int, default=3)

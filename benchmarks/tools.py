@@ -10,7 +10,7 @@ import timeit
 from pathlib import Path
 from typing import Any
 
-from speed import main, process, summarise, theirs
+from speed import job, main, process, summarise, theirs
 
 CANTER = [sys.executable, "-m", "canter"]
 DEFAULT_RUNS = (
@@ -72,10 +72,6 @@ def kept_run(*words: str) -> dict[str, float]:
     Folder.save, Loop._finish = timed_save, timed_finish
     canter(["train", *words])
     return spent
-
-
-def job(line: str, folder: str) -> dict[str, Any]:
-    return process([sys.executable, Path(__file__).absolute(), "--job", line], folder)
 
 
 def search(python: Path, pairs: int) -> None:
@@ -148,8 +144,4 @@ def reports(_: Path, pairs: int) -> None:
 ROWS = {"overhead": overhead, "search": search, "call": calls, "report": reports}
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--job"]:  # canter's side of a pair
-        name, *words = sys.argv[2].split()
-        print(json.dumps(globals()[name](*words)))
-    else:
-        main(ROWS, __doc__)
+    main(ROWS, __doc__)

@@ -1,7 +1,7 @@
 """Tuned settings: one TOML file for each method.
 
-A table is named after an environment or a family of them, then perhaps a variant, as in
-"CoinRun-v0 paper". `like` names a table whose settings it starts from.
+A table is named after an environment or a family of them, or "any", then perhaps a variant, as
+in "CoinRun-v0 paper". `like` names a table whose settings it starts from.
 """
 
 import tomllib
@@ -25,7 +25,7 @@ def presets(method: str) -> dict[str, dict[str, Any]]:
 def preset_for(method: str, env: str, variant: str | None, given: dict[str, Any]) -> dict[str, Any]:
     """The named variant for an environment, or else the one that suits the `given` settings."""
     variants = {}
-    for subject in (family_of(env), env.strip().removeprefix("canter/")):
+    for subject in ("any", family_of(env), env.rpartition(":")[2].strip().removeprefix("canter/")):
         for name, table in presets(method).items():
             if name.split()[0] == subject:
                 variants[name.partition(" ")[2] or "cpu"] = table

@@ -1,0 +1,53 @@
+"""Work that both sides of a pair do alike. It imports neither canter nor a peer."""
+
+import statistics
+import timeit
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+
+class BitFlip(gymnasium.Env):
+    """The rules of canter's BitFlip-v0, in NumPy."""
+
+    BITS, NAMES = 20, ("observation", "achieved_goal", "desired_goal")
+    observation_space = gymnasium.spaces.Dict(
+        dict.fromkeys(NAMES, gymnasium.spaces.MultiBinary(BITS))
+    )
+    action_space = gymnasium.spaces.Discrete(BITS)
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1).astype(np.float32) - 1
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        (self.bits, self.goal), self.time = (
+            self.np_random.integers(2, size=(2, self.BITS), dtype=np.int8),
+            0,
+        )
+        return self.observe(), {}
+
+    def step(self, action):
+        self.bits, self.time = self.bits ^ (np.arange(self.BITS) == action), self.time + 1
+        reward = float(self.compute_reward(self.bits, self.goal, {}))
+        return self.observe(), reward, reward == 0, self.time == self.BITS, {}
+
+    def observe(self):
+        return dict(zip(self.NAMES, (self.bits, self.bits, self.goal), strict=True))
+
+
+def transitions(count: int = 1_000_000) -> dict[str, np.ndarray]:
+    """Steps of HalfCheetah's size."""
+    random = np.random.default_rng(0)
+    shapes = {"obs": (17,), "action": (6,), "reward": (), "next_obs": (17,), "terminated": ()}
+    return {name: random.random((count, *shape), np.float32) for name, shape in shapes.items()}
+
+
+def sample_and_update(
+    sample: Callable[[], Any], update: Callable[[Any, Any], None]
+) -> dict[str, float]:
+    errors = iter(np.random.default_rng(1).exponential(size=(12_000, 256)).astype(np.float32))
+    times = timeit.repeat(lambda: update(sample(), next(errors)), number=1000, repeat=12)
+    return {"seconds": statistics.median(times[1:]) / 1000}
