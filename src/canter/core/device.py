@@ -94,7 +94,7 @@ class Program:
     """
 
     def __init__(self, function: Callable[..., Any], device: Any, *args: Any, donate: Any = ()):
-        self._device = device
+        self._device, self._donate = device, donate
         with jax.default_device(device):
             self._traced = traced = jax.jit(function, donate_argnums=donate).trace(*args)
             fast = channels_last(traced.jaxpr) if device.platform == "cpu" else traced.jaxpr
@@ -104,7 +104,9 @@ class Program:
                 def rearranged(*args: Any) -> Any:
                     return jax.tree.unflatten(results, jaxpr_as_fun(fast)(*jax.tree.leaves(args)))
 
-                self._traced = jax.jit(rearranged, donate_argnums=donate).trace(*args)
+                function = rearranged
+                self._traced = jax.jit(function, donate_argnums=donate).trace(*args)
+        self._function = function
         self.shapes = jax.tree.map(
             lambda info: jax.ShapeDtypeStruct(info.shape, info.dtype), self._traced.out_info
         )
@@ -121,6 +123,19 @@ class Program:
         threads.shutdown(wait=False)
         return compiled
 
+    def calling_back(self, *args: Any) -> Callable[..., Any]:
+        """Compiled, if it calls Python. Only a plain `jit` starts such a program quickly."""
+        options = CPU_OPTIONS if self._device.platform == "cpu" else None
+        jitted = jax.jit(self._function, donate_argnums=self._donate, compiler_options=options)
+
+        def call(*args: Any) -> Any:
+            with jax.default_device(self._device):
+                return jitted(*args)
+
+        with jax.default_device(self._device):
+            self._fitting(jitted.trace(*args).lower(), None)
+        return call
+
     def fingerprint(self) -> tuple[Any, ...]:
         return fingerprint(self._traced.jaxpr), jax.tree.structure(self.shapes), self._device
 
@@ -131,8 +146,8 @@ class Program:
         """
         return watching(self.compile().result(), self._traced.jaxpr, ignored)
 
-    def _fitting(self, lowered: Any, options: dict[str, Any]) -> Any:
-        compiled = lowered.compile(options if self._device.platform == "cpu" else {})
+    def _fitting(self, lowered: Any, options: dict[str, Any] | None) -> Any:
+        compiled = lowered.compile(options if self._device.platform == "cpu" else None)
         needed = compiled.memory_analysis().temp_size_in_bytes
         if needed > 2**28 and needed > (free := free_bytes(self._device)):
             raise SettingError(

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental.buffer_callback import buffer_callback
 
+from canter.core.device import tracing_for_cpu
 from canter.core.env import Env, HostEnv
 from canter.core.errors import SettingError
 from canter.core.spec import Spec
@@ -48,8 +50,14 @@ def judge_of(env: Any, spec: Spec) -> Judge:
     def ask(achieved: Any, desired: Any) -> tuple[np.ndarray, np.ndarray]:
         return host.judge(raw(np.asarray(achieved), np), raw(np.asarray(desired), np))
 
+    def answer(_: Any, outputs: Any, achieved: Any, desired: Any) -> None:
+        for output, found in zip(outputs, ask(achieved, desired), strict=True):
+            np.asarray(output)[:] = found
+
     def called_back(achieved: Array, desired: Array) -> tuple[Array, Array]:
         shapes = tuple(jax.ShapeDtypeStruct(achieved.shape[:1], t) for t in (np.float32, bool))
+        if tracing_for_cpu():  # this spares 200 microseconds of copying
+            return buffer_callback(answer, shapes)(achieved, desired)
         return jax.pure_callback(ask, shapes, achieved, desired)
 
     ask(*[spec.obs.zeros(2)["desired_goal"]] * 2)  # a fault shows here, outside compiled code

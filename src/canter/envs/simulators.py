@@ -63,6 +63,8 @@ class Copied(gymnasium.ObservationWrapper):
 
 
 def keep(obs: Any) -> Any:
+    if type(obs) is dict:  # several times as fast as deepcopy
+        return {name: keep(part) for name, part in obs.items()}
     return obs.copy() if type(obs) is np.ndarray else copy.deepcopy(obs)
 
 

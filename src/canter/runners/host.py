@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+from jax.errors import JaxRuntimeError
 
 from canter.core.env import HostEnv
 from canter.core.interrupts import Interrupts
@@ -50,7 +51,7 @@ class HostRunner(Runner):
         stepper, end = self._stepper, self.iteration + iterations
         while stepper.iteration < end:
             began = perf_counter()
-            if stepper.learn():
+            if self._learn():
                 self._learning += perf_counter() - began
                 if stepper.wants_restart and not all(first.all() for _, first in self._waiting):
                     self._reset(derive_seed(self._env_seed, "restart", stepper.iteration))
@@ -61,6 +62,13 @@ class HostRunner(Runner):
     def times(self) -> dict[str, float]:
         acting = max(self._collecting - self._simulating, 0)
         return {"simulating": self._simulating, "acting": acting, "learning": self._learning}
+
+    def _learn(self) -> bool:
+        try:
+            return self._stepper.learn()
+        except JaxRuntimeError:  # the state was handed to the program that failed
+            self.intact = False
+            raise
 
     def _reset(self, seed: int) -> None:
         envs = self._envs

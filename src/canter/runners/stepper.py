@@ -216,5 +216,8 @@ class Stepper:
         if act_later is None:
             self._learn, self._act = Program(learn, self.device, *args).watched(), acting.watched()
         else:
-            self._learn = Program(learn, self.device, *args, donate=0).compile().result()
+            learning = Program(learn, self.device, *args, donate=0)
+            self._learn = (
+                learning.calling_back(*args) if engine.judge else learning.compile().result()
+            )
             self._act = act_later.result()
