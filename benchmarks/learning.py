@@ -116,25 +116,19 @@ class UnrankedES(canter.ES):
         return super().tell(search, jnp.arange(len(fitness)) * 1.0, *rest)
 
 
-STALE = {"replay_ratio": 4, "buffer_size": 200_000, "steps": 200_000}
-# A method's task, the settings that both sides add to its preset, and what the control changes.
+STALE = {"replay_ratio": 3, "steps": 1_000_000}
+# A method and its task, what both sides add to the preset, and what the control changes.
 CONTROLS: dict[str, tuple[str, str, dict[str, Any], Any]] = {
     "reinforce": ("reinforce", "CartPole-v1", {}, {"gamma": 0}),
     "a2c": ("a2c", "Pendulum-v1", {}, {"value_weight": 0}),
     "trpo": ("trpo", "Pendulum-v1", {}, {"max_kl": 100, "backtracks": 1}),
     "acktr": ("acktr", "Pendulum-v1", {}, {"damping": 1}),
-    "impala": ("impala", "CartPole-v1", STALE, UncorrectedIMPALA),
-    "acer": ("acer", "CartPole-v1", STALE, UncorrectedACER),
-    "rainbow": (
-        "rainbow",
-        "MountainCar-v0",
-        {},
-        {"noisy": False, "epsilon": 0, "distributional": False, "prioritized": False, "n_step": 1},
-    ),
-    "pqn": ("pqn", "CartPole-v1", {}, {"layer_norm": False, "q_lambda": 0}),
+    "impala": ("impala", "Pendulum-v1", STALE, UncorrectedIMPALA),
+    "acer": ("acer", "CartPole-v1", {"buffer_size": 150_000}, UncorrectedACER),
+    "pqn": ("pqn", "MountainCar-v0", {}, {"layer_norm": False}),
     "td3": ("td3", "MountainCarContinuous-v0", {}, {"noise": "gaussian"}),
     "ddpg": ("ddpg", "MountainCarContinuous-v0", {}, {"noise": "gaussian"}),
-    "her": ("dqn", "BitFlip-v0", {"addons": ["her"]}, {"addons": []}),
+    "her": ("dqn", "BitFlip-v0", {}, {}),  # the preset, without the add-on
     "es": ("es", "CartPole-v1", {}, UnrankedES),
     "ga": ("ga", "CartPole-v1", {}, UnselectiveGA),
     "linucb": ("linucb", "MaxComponent-v0", {}, {"alpha": 0}),
@@ -146,9 +140,7 @@ def controls(names: str = "all") -> None:
         method, env, both, change = CONTROLS[name]
         settings = preset_for(method, env, None, {}) | both
         control = (change, settings) if isinstance(change, type) else (method, settings | change)
-        sides = [(method, settings)] * bool(both and name != "her") + [
-            control
-        ]  # the rest are in the table
+        sides = [(method, settings)] * bool(both) + [control]  # the rest are in the table
         print(
             name,
             env,

@@ -32,9 +32,9 @@ TWINS = {
         30_000,
         200_000,
     ),
-    "td3": ("td3 Pendulum-v1 hidden=400,300 warmup=1", 1000, 1000),
-    "ddpg": ("ddpg Pendulum-v1 hidden=400,300 warmup=1 noise=gaussian", 1000, 1000),
-    "sac": ("sac Pendulum-v1 warmup=1", 1000, 1000),
+    "td3": ("td3 Pendulum-v1 hidden=400,300 warmup=1", 3000, 3000),
+    "ddpg": ("ddpg Pendulum-v1 hidden=400,300 warmup=1 noise=gaussian", 3000, 3000),
+    "sac": ("sac Pendulum-v1 warmup=1", 3000, 3000),
 }
 
 
