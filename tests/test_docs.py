@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 import canter
+from canter.catalogue import ADDONS, METHODS
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
@@ -46,6 +47,14 @@ def test_links_lead_somewhere(page):
         text = (page.parent / file if file else page).read_text(errors="replace")
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("name", [*METHODS, "her"])
+def test_each_method_has_a_page_that_covers_its_settings(name):
+    pages = {"ddpg": ["td3"], "rainbow": ["rainbow", "dqn"]}.get(name, [name])
+    files = [ROOT / "docs/methods.md", *(ROOT / f"docs/methods/{page}.md" for page in pages)]
+    text = "".join(file.read_text() for file in files)
+    assert not [one for one in (METHODS | ADDONS)[name].hints() if f"`{one}`" not in text]
 
 
 def test_the_type_stub_lists_the_public_names():

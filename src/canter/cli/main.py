@@ -67,7 +67,7 @@ def build_parser() -> Parser:
         return sub.add_argument
 
     add = command("train", "Train a method on an environment.")
-    add("method", nargs="?", metavar="METHOD", help="ppo, dqn, sac, or module:Class")
+    add("method", nargs="?", metavar="METHOD", help="such as ppo (see list), or module:Class")
     add("env", nargs="?", metavar="ENV", help=ENV_HELP)
     add("--steps", metavar="N", help="environment steps, over all environments")
     add("--num-envs", metavar="N", help="environments that run side by side")
@@ -81,7 +81,7 @@ def build_parser() -> Parser:
     add("--preset", metavar="NAME", help="no, or a variant such as paper; see: canter list METHOD")
 
     add = command("study", "Compare success on training and unseen levels, over seeds.")
-    add("method", metavar="METHOD", help="ppo, dqn, or module:Class")
+    add("method", metavar="METHOD", help="such as ppo (see list), or module:Class")
     add("env", metavar="ENV", help="a game with levels, such as CoinRun-v0 or CoinrunEasy-v0")
     add("--levels", action="append", metavar="N,N", help="to train on, as in 100,1000,unbounded")
     add(
@@ -129,7 +129,7 @@ def build_parser() -> Parser:
     add("--plot", metavar="FILE", help="write the rewards as a .png or a .pdf")
 
     add = command("tune", "Search for a method's best settings, with Optuna.")
-    add("method", nargs="?", metavar="METHOD", help="ppo, dqn, sac, or module:Class")
+    add("method", nargs="?", metavar="METHOD", help="such as ppo (see list), or module:Class")
     add("env", nargs="?", metavar="ENV", help=ENV_HELP)
     add("--trials", metavar="N", help="default: 32")
     add("--seeds", metavar="K", help="for each trial; default: 3")
