@@ -161,6 +161,7 @@ def test_runners_and_trainer_agree(name):
     """On a task with no randomness of its own, all three take the same steps."""
     addons = ["normalize_obs", "normalize_reward"]
     few = {"population": 4, "episodes": 1, "rollout": 5} if name in ("es", "ga") else {}
+    few |= {"damping": 0.1}  # ACKTR's inverse magnifies rounding by one over this
     agent = small(name, memory="gru", optimizer="momentum", updates_per_step=0.125, **few)
     task, steps = Counting(**probe_kwargs(name)), 240
     fused, host = (

@@ -77,6 +77,36 @@ def test_the_engine_draws_by_the_priorities_that_a_method_returns():
     assert PRIORITY not in run.metrics[-1]
 
 
+class Rare(canter.Env):
+    """One step in a hundred shows one of eight cues, and pays for the action that fits it."""
+
+    observation_space, action_space = Box(0, 1, (8,)), Discrete(2)
+
+    def reset(self, key):
+        cue = jax.random.randint(key, (), 0, 800)
+        return cue, jax.nn.one_hot(cue, 8)
+
+    def step(self, cue, action, key):
+        return cue, canter.Step(jnp.zeros(8), (cue < 8) * (action == cue % 2), True)
+
+
+@pytest.mark.parametrize("prioritized", [True, pytest.param(False, marks=slow)])
+def test_priorities_learn_from_rare_steps_where_uniform_draws_do_not(prioritized):
+    plain = {
+        "hidden": (),
+        "dueling": False,
+        "optimizer": "sgd",
+        "learning_rate": 0.05,
+        "epsilon": 1,
+    }
+    how = {"prioritized": prioritized, "priority_exponent": 1, "importance_exponent": 0}
+    agent = canter.DQN(batch_size=8, updates_per_step=0.5, n_step=1, **plain, **how)
+    error = np.abs(
+        train(agent, Rare(), steps=20_000, num_envs=8).policy.value(np.eye(8)) - 1
+    ).mean()
+    assert error < 0.1 if prioritized else error > 0.3
+
+
 def test_weights_scale_the_loss_and_not_the_priorities():
     batch = canter.Trajectory(*[None] * 8, {WEIGHT: jnp.array([[1, 1 / 3]])})
     loss, found = canter.DQN().weighted(batch, jnp.array([[2.0, 18]]), jnp.array([[1.0, -3]]))

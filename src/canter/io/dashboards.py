@@ -16,7 +16,7 @@ from canter.io.files import writing
 
 
 class Dashboards:
-    """Writes under `folder`, and nowhere else. `wandb` is True, or the name of a project."""
+    """Writes under `folder`. `wandb` is True, or the name of a project."""
 
     def __init__(
         self,

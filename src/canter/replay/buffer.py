@@ -1,7 +1,6 @@
 """A replay for people who own their loop."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from canter.core.device import choose_device, free_bytes
+from canter.core.device import CPU_OPTIONS, choose_device, free_bytes
 from canter.core.errors import SettingError
 from canter.core.parsing import coerce
 from canter.core.seeds import seed_words
@@ -18,7 +17,6 @@ from canter.core.trees import named
 from canter.replay.columns import Column, ImageColumn, Recent
 from canter.replay.priorities import Priorities, mass_of
 
-GREATEST = -1.0  # in place of a priority: that of a row which was given none
 MOST_PENDING = 4096
 
 
@@ -52,7 +50,8 @@ class Replay:
         self._device, self.added, self.sampled = choose_device("cpu", bool), 0, 0
         self._columns: list[Column] = []
         self._recent, self._structure = Recent(), jax.tree.structure(None)
-        self._pending: list[tuple[np.ndarray, np.ndarray]] = []  # places, and their new priorities
+        self._pending: list[tuple[np.ndarray, Any]] = []  # places, and their new masses
+        self._greatest = 0.0
         if self.prioritized:
             self._require_room(9 * self.capacity)
             with jax.default_device(self._device):
@@ -84,7 +83,7 @@ class Replay:
             column.write(places, rows[kept])
         self._recent.age()
         if self.prioritized:
-            self._queue(places, np.full(len(places), GREATEST) if given is None else given[kept])
+            self._queue(places, None if given is None else given[kept])
         self.added += len(ids)
         return ids
 
@@ -98,7 +97,7 @@ class Replay:
         if self.prioritized:
             numbers = self._random.random(len(self._tree.sums) * size + 1, np.float32)
             numbers[-1] = correction
-            self._tree, drawn = _drawn(self._exponent, self._tree, self._changes(), numbers)
+            self._tree, drawn = _drawn(self._tree, self._changes(), numbers)
             places, bits = np.array(drawn)
             weights = bits.view(np.float32)
         else:
@@ -170,40 +169,42 @@ class Replay:
                 f"{free / 1e9:,.1f} GB of memory is free. Lower its capacity."
             )
 
-    def _queue(self, places: np.ndarray, priorities: np.ndarray) -> None:
+    def _queue(self, places: np.ndarray, priorities: np.ndarray | None) -> None:
         """Changes wait, to share one compiled call with the next sample."""
-        self._pending.append((places, priorities))
+        mass: Any = self._greatest or 1.0
+        if priorities is not None:
+            mass = mass_of(priorities, self._exponent)
+            self._greatest = mass.max(initial=self._greatest)
+        self._pending.append((places, mass))
         if len(self._pending) >= MOST_PENDING:
-            self._tree = _changed(self._exponent, self._tree, self._changes())
+            self._tree = _changed(self._tree, self._changes())
 
     def _changes(self) -> np.ndarray:
         """What is waiting, in order, padded to a power of two so that few sizes are compiled."""
         count, end = sum(len(places) for places, _ in self._pending), 0
         changes = np.full((2, max(1 << (count - 1).bit_length(), 64)), -1, np.int32)
-        for places, priorities in self._pending:
+        for places, mass in self._pending:
             start, end = end, end + len(places)
-            changes[0, start:end], changes[1, start:end].view(np.float32)[:] = places, priorities
+            changes[0, start:end], changes[1, start:end].view(np.float32)[:] = places, mass
         self._pending.clear()
         return changes
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _changed(exponent: float, tree: Priorities, changes: Array) -> Priorities:
-    places, priorities = changes[0], changes[1].view(jnp.float32)
-    given = (places >= 0) & (priorities != GREATEST)
-    mass = jnp.where(given, mass_of(priorities, exponent), 0)
-    greatest = jnp.maximum(jax.lax.associative_scan(jnp.maximum, mass), tree.greatest)  # by then
-    mass = jnp.where(given, mass, tree._replace(greatest=greatest).for_new)
-    return tree.put(places, mass)._replace(greatest=greatest[-1])
+def _put(tree: Priorities, changes: Array) -> Priorities:
+    """On the CPU a scatter goes in order, so the last change to a place stands."""
+    return tree.put(changes[0], changes[1].view(jnp.float32))
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _drawn(
-    exponent: float, tree: Priorities, changes: Array, numbers: Array
-) -> tuple[Priorities, Array]:
-    tree = _changed(exponent, tree, changes)
+def _put_and_draw(tree: Priorities, changes: Array, numbers: Array) -> tuple[Priorities, Array]:
+    tree = _put(tree, changes)
     places, weights = tree.draw(numbers[:-1].reshape(len(tree.sums), -1), numbers[-1])
     return tree, jnp.stack([places, weights.view(jnp.int32)])
+
+
+_changed, _drawn = (
+    jax.jit(function, donate_argnums=0, compiler_options=CPU_OPTIONS)
+    for function in (_put, _put_and_draw)
+)
 
 
 def _names(structure: Any) -> list[str]:

@@ -4,13 +4,14 @@ Each node has 16 children, so a million leaves are five levels deep and a batch 
 level in one vector operation. Sums are recomputed from their children, so they never drift.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 FAN = 16
+VACANT = 1e38  # the smallest of no masses; finite, so that debug_nans passes it
 FLOOR = 1e-6  # added to each priority, so that every row can be drawn
 
 
@@ -27,7 +28,7 @@ class Priorities(NamedTuple):
         while parents[-1] > 1:
             parents.append(-(-parents[-1] // FAN))
         sums = [jnp.zeros((n, FAN), jnp.float32) for n in parents]
-        return cls(sums, [x + jnp.inf for x in sums[1:]], jnp.zeros((), jnp.float32))
+        return cls(sums, [x + VACANT for x in sums[1:]], jnp.zeros((), jnp.float32))
 
     @property
     def for_new(self) -> Array:
@@ -71,9 +72,9 @@ class Priorities(NamedTuple):
         return node, (smallest / self.sums[0][jnp.divmod(node, FAN)]) ** correction
 
 
-def mass_of(priority: Array, exponent: Array | float) -> Array:
-    return (jnp.abs(priority) + FLOOR) ** exponent
+def mass_of(priority: Any, exponent: Array | float) -> Any:
+    return (abs(priority) + FLOOR) ** exponent
 
 
 def _held(mass: Array) -> Array:
-    return jnp.where(mass > 0, mass, jnp.inf)
+    return jnp.where(mass > 0, mass, VACANT)
