@@ -124,7 +124,7 @@ CONTROLS: dict[str, tuple[str, str, dict[str, Any], Any]] = {
     "trpo": ("trpo", "Pendulum-v1", {}, {"max_kl": 100, "backtracks": 1}),
     "acktr": ("acktr", "Pendulum-v1", {}, {"damping": 1}),
     "impala": ("impala", "Pendulum-v1", STALE, UncorrectedIMPALA),
-    "acer": ("acer", "CartPole-v1", {"buffer_size": 150_000}, UncorrectedACER),
+    "acer": ("acer", "CartPole-v1", {}, UncorrectedACER),
     "pqn": ("pqn", "MountainCar-v0", {}, {"layer_norm": False}),
     "td3": ("td3", "MountainCarContinuous-v0", {}, {"noise": "gaussian"}),
     "ddpg": ("ddpg", "MountainCarContinuous-v0", {}, {"noise": "gaussian"}),

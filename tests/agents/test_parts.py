@@ -230,6 +230,27 @@ def test_a_fresh_schedule_starts_each_round_with_the_newest_rollout():
     assert (np.diff(rounds, axis=2) == 1).all() and (rounds[:, 1:] < rounds[:, :1]).mean() > 0.7
 
 
+class Lock(canter.Env):
+    """Leave at once for 0.3, or get five choices right for 1."""
+
+    observation_space, action_space = Discrete(5), Discrete(2)
+
+    def reset(self, key):
+        return jnp.int32(0), jnp.int32(0)
+
+    def step(self, time, action, key):
+        right = action == time % 2
+        reward = jnp.where(right, 1.0 * (time == 4), 0.3 * (time == 0))
+        return time + 1, canter.Step(jnp.minimum(time + 1, 4), reward, ~right | (time == 4))
+
+
+@slow
+@pytest.mark.parametrize(("replay_ratio", "score"), [(8, 1.0), (0, 0.3)])
+def test_acer_opens_a_lock_that_it_does_not_without_replay(replay_ratio, score):
+    runs = train(canter.ACER(replay_ratio=replay_ratio), Lock(), steps=5000, seed=1000, seeds=5)
+    assert [canter.evaluate(run.policy, Lock()).mean for run in runs] == pytest.approx([score] * 5)
+
+
 def test_acers_truncated_gradient_is_unbiased():
     random = np.random.default_rng(0)
     (pi, behavior), q = random.dirichlet(np.ones(4), 2), random.normal(size=4)

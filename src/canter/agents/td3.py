@@ -89,7 +89,7 @@ class TD3(ReplayAgent):
     def init(self, model: Deterministic) -> State:
         optimizers = self.descent.init(model.actor), self.descent.init(model.critic)
         perturbed = Perturbed.of(model.actor.heads[0]) if self.noise == "parameter" else None
-        return State(model, *optimizers, jnp.zeros((), jnp.int32), jnp.zeros(()), perturbed)
+        return State(model, *optimizers, jnp.int32(0), jnp.float32(0), perturbed)
 
     def explorer(self, model: Deterministic, state: State) -> Deterministic:
         return _with_head(model, state.perturbed.head) if state.perturbed else model
@@ -143,7 +143,7 @@ class TD3(ReplayAgent):
             )
             q = critic.with_head(critic.heads[0]).head(situation, action)
             loss = self.action_penalty * jnp.mean(action**2) - q.mean()
-            return loss, {"actor_loss": loss}
+            return loss, {"actor_loss": jnp.float32(loss)}
 
         def improve(carry: Any) -> Any:
             actor, optimizer, target, _ = carry
@@ -158,7 +158,7 @@ class TD3(ReplayAgent):
             )
 
         norms = layer_norms("gradient", {"actor": model.actor}) if self.log_norms else {}
-        held = dict.fromkeys(norms, jnp.zeros(())) | {"actor_loss": state.actor_loss}
+        held = dict.fromkeys(norms, jnp.float32(0)) | {"actor_loss": state.actor_loss}
         carry, due = (
             (model.actor, state.actor_optimizer, state.target, held),
             state.updates % self.policy_delay == 0,

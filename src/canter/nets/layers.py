@@ -70,7 +70,7 @@ class MLP(eqx.Module):
     ) -> None:
         gains = [math.sqrt(2)] * (len(sizes) - 2) + [gain]
         self.layers = dense_layers(list(itertools.pairwise(sizes)), gains, key)
-        self.norms = [LayerNorm(jnp.ones(n), jnp.zeros(n)) for n in sizes[1:-1] if layer_norm]
+        self.norms = [LayerNorm(x.bias + 1, x.bias) for x in self.layers[:-1] if layer_norm]
         self.activation = activation
 
     def __call__(self, x: Array) -> Array:

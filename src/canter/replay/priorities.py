@@ -33,7 +33,7 @@ class Priorities(NamedTuple):
     @property
     def for_new(self) -> Array:
         """The mass of a row that was given no priority."""
-        return jnp.where(self.greatest > 0, self.greatest, 1.0)
+        return jnp.where(self.greatest > 0, self.greatest, jnp.float32(1))
 
     def put(self, leaves: Array, mass: Array) -> "Priorities":
         """Set some leaves. Those that are negative are skipped."""
@@ -53,7 +53,7 @@ class Priorities(NamedTuple):
 
     def update(self, leaves: Array, priority: Array, exponent: Array | float) -> "Priorities":
         """Give rows these priorities, or errors of either sign."""
-        mass = mass_of(priority, exponent)
+        mass = mass_of(priority, exponent).astype(jnp.float32)
         greatest = jnp.maximum(self.greatest, jnp.where(leaves < 0, 0, mass).max())
         return self.put(leaves, mass)._replace(greatest=greatest)
 
