@@ -7,7 +7,7 @@ from speed import ours
 
 import canter
 from canter.analysis.blind import best_blind
-from canter.envs.sources import EnvOptions
+from canter.envs.options import EnvOptions
 
 EPISODES = 4000
 

@@ -16,8 +16,9 @@ from canter.core.errors import SettingError
 from canter.core.parsing import coerce
 from canter.core.policy import Policy
 from canter.core.settings import Count, Natural
+from canter.envs.options import EnvOptions
 from canter.envs.protocols import as_in_training
-from canter.envs.sources import EnvOptions, open_env
+from canter.envs.sources import open_env
 from canter.io.folder import Folder
 from canter.jobs import Job
 from canter.progress import Progress

@@ -15,8 +15,8 @@ from canter.core.code import CODE, reference, require_trust
 from canter.core.errors import SettingError, unknown
 from canter.core.parsing import coerce, listed, parse_call, plain_name
 from canter.core.settings import FIXED, Count, Natural, Settings, Weight
+from canter.envs.options import EnvOptions
 from canter.envs.protocols import Protocol, protocol_of
-from canter.envs.sources import EnvOptions
 from canter.io.config_file import read_config
 from canter.presets import preset_for
 

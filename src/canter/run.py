@@ -14,8 +14,8 @@ from canter.core.errors import SettingError, StorageError, unknown
 from canter.core.policy import Policy, policy_shapes
 from canter.core.spec import Spec
 from canter.core.trees import filled, mismatch, named
+from canter.envs.options import EnvOptions
 from canter.envs.protocols import as_in_training
-from canter.envs.sources import EnvOptions
 from canter.io.folder import Folder, read_policy
 
 

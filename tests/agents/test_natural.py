@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from jax.flatten_util import ravel_pytree
 
 import canter
-from canter.agents.actor_critic import log_prob_of
+from canter.agents.policy_gradient import log_prob_of
 from canter.nets.curvature import decompose, measure, solve
 from canter.nets.layers import Dense
 from canter.nets.spatial import convolve, windows

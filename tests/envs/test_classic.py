@@ -6,7 +6,8 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from canter.envs.builtin import BUILTINS
-from canter.envs.sources import EnvOptions, open_env
+from canter.envs.options import EnvOptions
+from canter.envs.sources import open_env
 
 pytestmark = pytest.mark.quick
 TWINS = [

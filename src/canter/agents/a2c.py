@@ -5,13 +5,11 @@ from typing import Annotated
 
 from jax import Array
 
-from canter.agents.actor_critic import ActorCritic, CriticAgent, State, actor_critic_loss
+from canter.agents.actor_critic import ActorCritic
+from canter.agents.policy_gradient import CriticAgent, State, actor_critic_loss
 from canter.core.curves import Clock
 from canter.core.settings import FIXED, Count, Scheduled, Share, Weight
 from canter.core.types import Metrics, Trajectory
-from canter.ops.minibatches import into_sequences
-from canter.ops.returns import gae
-from canter.ops.statistics import standardize
 
 
 class A2C(CriticAgent):
@@ -26,12 +24,8 @@ class A2C(CriticAgent):
     def update(
         self, model: ActorCritic, state: State, batch: Trajectory, key: Array, clock: Clock
     ) -> tuple[ActorCritic, State, Metrics]:
-        value, next_value = self.values(model, batch)
-        advantage = gae(batch, value, next_value, self.gamma, self.gae_lambda)
-        targets = state.targets.add(value + advantage)
-        unit = self.unit(targets)
-        scaled = standardize(advantage) if self.normalize_advantage else advantage / unit
-        data = into_sequences((batch, scaled, (value + advantage) / unit), self.span)
+        how = self.gae_lambda, self.normalize_advantage
+        data, targets, unit = self.estimates(model, state.targets, batch, *how)
         model, optimizer, metrics = self.descent.step(
             partial(actor_critic_loss, self, clock, data),
             model.with_values_times(1 / unit),

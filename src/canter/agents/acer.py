@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from canter.agents.actor_critic import ActorCritic, CorrectedAgent, values_after
+from canter.agents.actor_critic import ActorCritic
 from canter.agents.needs import require_discrete
+from canter.agents.policy_gradient import CorrectedAgent, values_after
 from canter.core.actions import Action
 from canter.core.curves import Clock
 from canter.core.observations import Observation

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from canter.agents.actor_critic import ActorCritic, CriticAgent, actor_critic_loss, log_prob_of
+from canter.agents.actor_critic import ActorCritic
+from canter.agents.policy_gradient import CriticAgent, actor_critic_loss, log_prob_of
 from canter.core.curves import Clock
 from canter.core.errors import SettingError
 from canter.core.noise import without_noise
@@ -17,10 +18,8 @@ from canter.core.spec import Spec
 from canter.core.types import Metrics, Trajectory
 from canter.nets.curvature import decompose, measure, no_curvature, solve
 from canter.ops.gradient import Rule, blend
-from canter.ops.minibatches import into_sequences
-from canter.ops.returns import gae
 from canter.ops.sparse import when
-from canter.ops.statistics import Moments, standardize
+from canter.ops.statistics import Moments
 
 
 class State(NamedTuple):
@@ -69,12 +68,8 @@ class ACKTR(CriticAgent):
     def update(
         self, model: ActorCritic, state: State, batch: Trajectory, key: Array, clock: Clock
     ) -> tuple[ActorCritic, State, Metrics]:
-        value, next_value = self.values(model, batch)
-        advantage = gae(batch, value, next_value, self.gamma, self.gae_lambda)
-        targets = state.targets.add(value + advantage)
-        unit = self.unit(targets)
-        scaled = standardize(advantage) if self.normalize_advantage else advantage / unit
-        data = into_sequences((batch, scaled, (value + advantage) / unit), self.span)
+        how = self.gae_lambda, self.normalize_advantage
+        data, targets, unit = self.estimates(model, state.targets, batch, *how)
         batch, model = data[0], model.with_values_times(1 / unit)
 
         def log_likelihoods(model: ActorCritic) -> Array:
@@ -83,7 +78,9 @@ class ACKTR(CriticAgent):
             return jnp.sum(log_prob_of(policy, batch) + value * jax.random.normal(key, value.shape))
 
         share = jnp.maximum(1 - self.curvature_decay, 1 / (state.updates + 1))
-        curvature = blend(state.curvature, measure(model, log_likelihoods, value.size), share)
+        curvature = blend(
+            state.curvature, measure(model, log_likelihoods, batch.reward.size), share
+        )
         due = (state.updates % self.invert_every == 0) | (state.updates < self.invert_every)
         decomposed = when(due, lambda _: decompose(curvature), state.decomposed)
 

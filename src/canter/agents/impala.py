@@ -5,8 +5,8 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
-from canter.agents.actor_critic import (
-    ActorCritic,
+from canter.agents.actor_critic import ActorCritic
+from canter.agents.policy_gradient import (
     CorrectedAgent,
     State,
     actor_critic_loss,

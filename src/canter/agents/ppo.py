@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from canter.agents.actor_critic import ActorCritic, CriticAgent, State, log_prob_of
+from canter.agents.actor_critic import ActorCritic
+from canter.agents.policy_gradient import CriticAgent, State, log_prob_of
 from canter.core.curves import Clock
 from canter.core.settings import Count, Scheduled, Share, Weight
 from canter.core.types import Metrics, Trajectory

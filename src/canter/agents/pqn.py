@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from canter.agents.action_values import QModel
-from canter.agents.actor_critic import State, values_after
 from canter.agents.needs import require_discrete
 from canter.agents.neural import NeuralAgent
+from canter.agents.policy_gradient import State, values_after
 from canter.core.actions import Action
 from canter.core.curves import Clock, Curve, Linear
 from canter.core.observations import Observation

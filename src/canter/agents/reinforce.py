@@ -5,7 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from canter.agents.actor_critic import Actor, PolicyGradient, log_prob_of
+from canter.agents.actor_critic import Actor
+from canter.agents.policy_gradient import PolicyGradient, log_prob_of
 from canter.core.curves import Clock
 from canter.core.settings import Scheduled
 from canter.core.types import Metrics, Trajectory

@@ -11,7 +11,8 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg
 
-from canter.agents.actor_critic import ActorCritic, CriticAgent, State, log_prob_of
+from canter.agents.actor_critic import ActorCritic
+from canter.agents.policy_gradient import CriticAgent, State, log_prob_of
 from canter.core.curves import Clock
 from canter.core.errors import SettingError
 from canter.core.noise import without_noise
@@ -19,9 +20,8 @@ from canter.core.settings import FIXED, Count, Positive, Scheduled, Share
 from canter.core.spec import Spec
 from canter.core.types import Metrics, Trajectory
 from canter.ops.gradient import Optimizer, trained
-from canter.ops.minibatches import descend_in_minibatches, into_sequences, minibatch_indices
-from canter.ops.returns import gae
-from canter.ops.statistics import Moments, standardize
+from canter.ops.minibatches import descend_in_minibatches, minibatch_indices
+from canter.ops.statistics import Moments
 
 
 class TRPO(CriticAgent):
@@ -62,12 +62,8 @@ class TRPO(CriticAgent):
     def update(
         self, model: ActorCritic, state: State, batch: Trajectory, key: Array, clock: Clock
     ) -> tuple[ActorCritic, State, Metrics]:
-        value, next_value = self.values(model, batch)
-        advantage = gae(batch, value, next_value, self.gamma, self.gae_lambda)
-        targets = state.targets.add(value + advantage)
-        unit = self.unit(targets)
-        data = batch, standardize(advantage), (value + advantage) / unit
-        batch, advantage, target = into_sequences(data, self.span)
+        data, targets, unit = self.estimates(model, state.targets, batch, self.gae_lambda, True)
+        batch, advantage, target = data
 
         def actor_loss(actor: ActorCritic) -> tuple[Array, Metrics]:
             policy = actor.along(batch)

@@ -19,8 +19,9 @@ from canter.core.observations import Observation
 from canter.core.policy import Policy, PurePolicy
 from canter.core.seeds import derive_seed
 from canter.core.spec import Spec
+from canter.envs.options import EnvOptions
 from canter.envs.protocols import protocol_of
-from canter.envs.sources import EnvOptions, opened
+from canter.envs.sources import opened
 from canter.ops.distributions import Hybrid
 
 LONGEST = 24  # steps in a cycle

@@ -22,8 +22,9 @@ from canter.core.seeds import derive_seed, seed_words
 from canter.core.spec import Spec
 from canter.envs.batched import reset_all, reset_where, step_all
 from canter.envs.checks import NO_LEGAL_ACTION
+from canter.envs.options import EnvOptions
 from canter.envs.protocols import protocol_of
-from canter.envs.sources import EnvOptions, opened
+from canter.envs.sources import opened
 
 LONGEST = 1_000_000  # steps, after which an episode is taken to be endless
 MOST_LANES = 1024

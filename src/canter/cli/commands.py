@@ -20,7 +20,8 @@ from canter.core.parsing import coerce, plain_name
 from canter.core.settings import Count
 from canter.envs import procgen
 from canter.envs.builtin import BUILTINS
-from canter.envs.sources import EnvOptions, opened
+from canter.envs.options import EnvOptions
+from canter.envs.sources import opened
 from canter.presets import presets
 from canter.run import Interrupted, Run, Runs
 from canter.tuning import search

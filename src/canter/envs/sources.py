@@ -5,9 +5,9 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import gymnasium
 import jax
@@ -17,18 +17,17 @@ from gymnasium.vector import VectorEnv
 from canter.core.code import import_from_here, resolve
 from canter.core.env import Env, HostEnv
 from canter.core.errors import CanterError, SettingError, SimulatorError, unknown
-from canter.core.parsing import listed, parse_call, plain_name
 from canter.core.seeds import derive_seed
-from canter.core.settings import FIXED, Count, Natural, Positive, Settings
 from canter.core.spaces import unbatch
 from canter.core.spec import Spec
 from canter.envs import atari
 from canter.envs.as_gymnasium import Single
 from canter.envs.builtin import BUILTINS
 from canter.envs.groups import Groups
+from canter.envs.options import EnvOptions
 from canter.envs.pool import Pool
 from canter.envs.pooled import EnvPool
-from canter.envs.portable import WRAPPERS, Portable
+from canter.envs.portable import Portable
 from canter.envs.procgen import NAMES, Procgen, ProcgenOptions
 from canter.envs.protocols import atari_options, family_of
 from canter.envs.simulators import Recipe
@@ -39,46 +38,6 @@ from canter.envs.wrappers import FrameStack, TimeLimit
 SLOW_STEP = 5e-4  # seconds; a round trip to a worker costs about a tenth of this
 MOST_WORKERS = 32  # by default, or the number of cores if that is more
 Camera = Callable[[gymnasium.Env], gymnasium.Env]
-
-
-class EnvOptions(Settings):
-    """How environments are made."""
-
-    num_envs: Annotated[Count | None, FIXED] = None
-    backend: Annotated[Literal[None, "native", "gymnasium", "envpool"], FIXED] = None
-    env_kwargs: dict[str, Any] = field(default_factory=dict)
-    wrappers: tuple[Callable[..., Any], ...] = ()
-    frame_stack: Annotated[Count | None, FIXED] = None  # by default 4 on Atari, and otherwise 1
-    time_limit: Count | None = None
-    workers: Natural | None = None
-    env_groups: Count | None = None  # that step in turn, while the policy acts for the others
-    step_timeout: Positive = 300.0
-
-    def __init__(self, **given: Any) -> None:
-        super().__init__(**given | {"wrappers": [*map(_wrapper, listed(given.get("wrappers")))]})
-
-    def to_json(self) -> dict[str, Any]:
-        data = super().to_json()
-        pairs = zip(self.wrappers, data["wrappers"], strict=True)
-        return data | {
-            "wrappers": [str(w) if type(w) in WRAPPERS.values() else x for w, x in pairs]
-        }
-
-
-def _wrapper(given: Any) -> Any:
-    """The built-in wrapper that some text describes. All else is left as it is."""
-    if not isinstance(given, str) or ":" in given:
-        return given
-    name, args, settings = parse_call(given)
-    if plain_name(name) not in WRAPPERS:
-        raise unknown(
-            "wrapper", name, WRAPPERS, f"Choose from: {', '.join(WRAPPERS)}, or module:function."
-        )
-    kind = WRAPPERS[plain_name(name)]
-    try:
-        return kind(*args, **settings)
-    except TypeError:
-        raise SettingError(f"Cannot read {given!r}. Write it as {kind()}.") from None
 
 
 def is_free(env: Any) -> bool:

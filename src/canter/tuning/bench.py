@@ -10,7 +10,8 @@ from canter.core.env import HostEnv
 from canter.core.errors import diverged
 from canter.core.interrupts import Interrupts
 from canter.core.seeds import derive_seed
-from canter.envs.sources import EnvOptions, opened
+from canter.envs.options import EnvOptions
+from canter.envs.sources import opened
 from canter.run import is_finite, starting_weights
 from canter.wiring import apart, engine_for, runner_for
 

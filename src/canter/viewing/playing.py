@@ -8,7 +8,7 @@ from typing import Any
 from canter.analysis.plots import as_file, reward_plot
 from canter.core.errors import SettingError
 from canter.core.settings import Count, Natural, Positive, Settings
-from canter.envs.sources import EnvOptions
+from canter.envs.options import EnvOptions
 from canter.io.files import write_output
 from canter.viewing.keyboard import bindings_for, describe, person
 from canter.viewing.stage import Episode, Stage, acting, staged

@@ -13,8 +13,9 @@ from canter.core.errors import SettingError
 from canter.core.observations import Observation
 from canter.core.seeds import derive_seed, seed_words
 from canter.core.spec import Spec
+from canter.envs.options import EnvOptions
 from canter.envs.protocols import protocol_of
-from canter.envs.sources import EnvOptions, opened
+from canter.envs.sources import opened
 
 USUAL_FPS = 15
 SMALLEST = 256  # pixels; a smaller picture is enlarged a whole number of times
