@@ -116,38 +116,30 @@ class UnrankedES(canter.ES):
         return super().tell(search, jnp.arange(len(fitness)) * 1.0, *rest)
 
 
-STALE = {"replay_ratio": 3, "steps": 1_000_000}
-# A method and its task, what both sides add to the preset, and what the control changes.
-CONTROLS: dict[str, tuple[str, str, dict[str, Any], Any]] = {
-    "reinforce": ("reinforce", "CartPole-v1", {}, {"gamma": 0}),
-    "a2c": ("a2c", "Pendulum-v1", {}, {"value_weight": 0}),
-    "trpo": ("trpo", "Pendulum-v1", {}, {"max_kl": 100, "backtracks": 1}),
-    "acktr": ("acktr", "Pendulum-v1", {}, {"damping": 1}),
-    "impala": ("impala", "Pendulum-v1", STALE, UncorrectedIMPALA),
-    "acer": ("acer", "CartPole-v1", {}, UncorrectedACER),
-    "pqn": ("pqn", "MountainCar-v0", {}, {"layer_norm": False}),
-    "td3": ("td3", "MountainCarContinuous-v0", {}, {"noise": "gaussian"}),
-    "ddpg": ("ddpg", "MountainCarContinuous-v0", {}, {"noise": "gaussian"}),
-    "her": ("dqn", "BitFlip-v0", {}, {}),  # the preset, without the add-on
-    "es": ("es", "CartPole-v1", {}, UnrankedES),
-    "ga": ("ga", "CartPole-v1", {}, UnselectiveGA),
-    "linucb": ("linucb", "MaxComponent-v0", {}, {"alpha": 0}),
+# A method, a task that its preset learns, and what the control changes: settings, or its class.
+CONTROLS: dict[str, tuple[str, str, Any]] = {
+    "reinforce": ("reinforce", "CartPole-v1", {"gamma": 0}),
+    "a2c": ("a2c", "Pendulum-v1", {"value_weight": 0}),
+    "trpo": ("trpo", "Pendulum-v1", {"max_kl": 100, "backtracks": 1}),
+    "acktr": ("acktr", "Pendulum-v1", {"damping": 1}),
+    "impala": ("impala", "Pendulum-v1", UncorrectedIMPALA),
+    "acer": ("acer", "CartPole-v1", UncorrectedACER),
+    "pqn": ("pqn", "MountainCar-v0", {"layer_norm": False}),
+    "td3": ("td3", "MountainCarContinuous-v0", {"noise": "gaussian"}),
+    "ddpg": ("ddpg", "MountainCarContinuous-v0", {"noise": "gaussian"}),
+    "her": ("dqn", "BitFlip-v0", {}),  # the preset, without the add-on
+    "es": ("es", "CartPole-v1", UnrankedES),
+    "ga": ("ga", "CartPole-v1", UnselectiveGA),
+    "linucb": ("linucb", "MaxComponent-v0", {"alpha": 0}),
 }
 
 
 def controls(names: str = "all") -> None:
     for name in chosen(CONTROLS, names):
-        method, env, both, change = CONTROLS[name]
-        settings = preset_for(method, env, None, {}) | both
-        control = (change, settings) if isinstance(change, type) else (method, settings | change)
-        sides = [(method, settings)] * bool(both) + [control]  # the rest are in the table
-        print(
-            name,
-            env,
-            *(summary(trial(m, env, 5, **given)[0]) for m, given in sides),
-            sep=" || ",
-            flush=True,
-        )
+        method, env, change = CONTROLS[name]
+        if isinstance(change, type):
+            method, change = change, preset_for(method, env, None, {})
+        print(f"| {name} | {env} | {summary(trial(method, env, 5, **change)[0])} |", flush=True)
 
 
 def memory() -> None:
