@@ -18,6 +18,7 @@ from canter.replay.columns import Column, ImageColumn, Recent
 from canter.replay.priorities import Priorities, mass_of
 
 MOST_PENDING = 4096
+LARGEST = 1e20  # of a mass, so that sums stay finite
 
 
 class Batch(dict[str, Any]):
@@ -72,7 +73,7 @@ class Replay:
         leaves, structure = jax.tree.flatten(fields, is_leaf=lambda x: not isinstance(x, Mapping))
         arrays = self._checked(leaves, structure)
         ids = self.added + np.arange(len(arrays[0]))
-        given = None if priorities is None else self._checked_priorities(priorities, len(ids))
+        given = None if priorities is None else self._masses(priorities, len(ids))
         if not len(ids):
             return ids
         if not self._columns:
@@ -89,7 +90,9 @@ class Replay:
 
     def sample(self, batch_size: int, importance_exponent: float | None = None) -> Batch:
         """Rows drawn with replacement. Weights are over the largest of any stored row."""
-        size, correction = coerce("batch_size", batch_size, Count), self._correction
+        size, correction = batch_size, self._correction
+        if type(size) is not int or size < 1:  # the full check would take a twentieth of the call
+            size = coerce("batch_size", size, Count)
         if importance_exponent is not None:
             correction = coerce("importance_exponent", importance_exponent, Share)
         if not self.added:
@@ -98,20 +101,21 @@ class Replay:
             numbers = self._random.random(len(self._tree.sums) * size + 1, np.float32)
             numbers[-1] = correction
             self._tree, drawn = _drawn(self._tree, self._changes(), numbers)
-            places, bits = np.array(drawn)
-            weights = bits.view(np.float32)
+            drawn = np.asarray(drawn)
+            places, weights = drawn[0].astype(np.intp), drawn[1].view(np.float32).copy()
         else:
             places, weights = self._random.integers(len(self), size=size), np.ones(size, np.float32)
         batch = Batch(jax.tree.unflatten(self._structure, [c.read(places) for c in self._columns]))
-        newest = np.int64(self.added - 1)
-        batch.ids, batch.weights = newest - (newest - places) % self.capacity, weights
+        head = self.added % self.capacity  # the rows from there on are of the lap before
+        lap = np.where(places < head, self.added - head, self.added - head - self.capacity)
+        batch.ids, batch.weights = lap + places, weights
         self.sampled += size
         return batch
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Give rows new priorities, or errors of either sign. Evicted rows are passed over."""
         ids = np.asarray(ids).ravel()
-        given = self._checked_priorities(priorities, len(ids))
+        given = self._masses(priorities, len(ids))
         if not len(ids):
             return
         if ids.dtype.kind not in "iu" or (oldest := ids.min()) < 0 or ids.max() >= self.added:
@@ -139,7 +143,7 @@ class Replay:
                 )
         return arrays
 
-    def _checked_priorities(self, priorities: Any, count: int) -> np.ndarray:
+    def _masses(self, priorities: Any, count: int) -> np.ndarray:
         if not self.prioritized:
             raise SettingError("This replay is uniform. Make it with prioritized=True.")
         given = np.asarray(priorities).ravel()
@@ -147,10 +151,12 @@ class Replay:
             raise SettingError(
                 f"{count} rows need as many priorities, not {len(given)} of {given.dtype}."
             )
-        given = np.abs(given, dtype=float)
-        if not given.max(initial=0) < 1e20:
-            raise SettingError(f"A priority is {given.max()}. They must be finite, and under 1e20.")
-        return given
+        mass = mass_of(given.astype(np.float32), self._exponent)
+        if np.count_nonzero(mass < LARGEST) < count:
+            raise SettingError(
+                f"A priority is {abs(given).max()}. They must be finite, and under 1e20."
+            )
+        return mass
 
     def _allocate(self, arrays: list[np.ndarray], structure: Any) -> None:
         images = [x.dtype == np.uint8 and x.ndim >= 3 and x.size > 0 for x in arrays]
@@ -169,11 +175,11 @@ class Replay:
                 f"{free / 1e9:,.1f} GB of memory is free. Lower its capacity."
             )
 
-    def _queue(self, places: np.ndarray, priorities: np.ndarray | None) -> None:
+    def _queue(self, places: np.ndarray, mass: Any) -> None:
         """Changes wait, to share one compiled call with the next sample."""
-        mass: Any = self._greatest or 1.0
-        if priorities is not None:
-            mass = mass_of(priorities, self._exponent)
+        if mass is None:
+            mass = self._greatest or 1.0
+        else:
             self._greatest = mass.max(initial=self._greatest)
         self._pending.append((places, mass))
         if len(self._pending) >= MOST_PENDING:
