@@ -114,6 +114,7 @@ def restart(
     engine: Engine, env: Env, lanes: Lanes, wanted: Array, seeds: Array, iteration: Array
 ) -> Lanes:
     """If that is `wanted`, cut every episode that is under way."""
+    assert lanes.scored is not None
     cut = wanted & ~lanes.first
     keys = env_keys(words_for(seeds, "restart"), iteration, cut.shape)
     states, obs = reset_where(env, cut, lambda at: reset_all(env, engine.spec, keys[at]), lanes[:2])
