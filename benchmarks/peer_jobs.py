@@ -61,7 +61,7 @@ def twin(name: str) -> dict[str, float]:
     from stable_baselines3.common.noise import NormalActionNoise
     from tasks import BitFlip
 
-    torch.set_num_threads(2 if name in ("td3", "ddpg", "sac") else 1)  # whichever is faster
+    torch.set_num_threads(2 if name in ("td3", "ddpg", "sac") else 1)  # as their products need
     if name == "a2c":
         return steady_rate(sb3.A2C("MlpPolicy", make_vec_env("CartPole-v1", 8)), 1000, 40_000)
     if name == "trpo":
