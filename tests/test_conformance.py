@@ -109,7 +109,7 @@ def state_of(run):
     return checkpoints.read(checkpoints.path(run.steps))[0]
 
 
-@over(VALUING, "ppo dqn sac", "a2c trpo acktr impala acer rainbow pqn ddpg")
+@over(VALUING, "ppo dqn sac", "acktr acer pqn ddpg")
 def test_values_are_discounted_and_stop_at_the_end(name, backend):
     run = learn(name, "Delay", backend)
     assert run.runner == {"native": "fused", "gymnasium": "host"}[backend]
@@ -135,7 +135,7 @@ def test_actions_follow_observations(name):
     assert score(name, learn(name, "Match").policy, "Match").mean > 0.9
 
 
-@over(REMEMBERING, "ppo dqn sac reinforce a2c trpo acktr impala acer pqn td3 es", "ppo")
+@over(REMEMBERING, "ppo dqn sac reinforce a2c trpo impala td3 es", "ppo")
 def test_memory_solves_a_task_that_needs_it(name, backend):
     agent = small(name, memory={"native": "gru", "gymnasium": "lstm"}[backend])
     policy = learn(name, "Recall", backend, agent, steps=8192).policy

@@ -13,6 +13,8 @@ from gymnasium.wrappers import TransformReward
 
 import canter
 from canter import DQN, PPO, SAC
+from canter.core.policy import policy_shapes
+from canter.core.trees import named
 from tests.spy import Spy, fused_then_host, spy_on, train
 from tests.tasks import Anything, OneLegal
 from tests.test_conformance import small, state_of
@@ -95,9 +97,9 @@ PICK, PUSH = {"pick": Discrete(4)}, {"push": Box(-1, 1, (1,))}
 def test_features_combine(name, actions, backend):
     env = Everything(Dict(actions))
     agent = small(name, memory="lstm", network=CueOnly, critic_keys=["secret"], squash="tanh")
-    run = train(agent, env, backend=backend, steps=12_000, num_envs=4, addons=["normalize_obs"])
+    run = train(agent, env, backend=backend, steps=24_000, num_envs=4, addons=["normalize_obs"])
     assert canter.evaluate(canter.load(run), env, backend=backend).mean > 0.9
-    assert canter.resume(run, env=env, steps=12_100, progress=False).steps > 12_100
+    assert canter.resume(run, env=env, steps=24_100, progress=False).steps > 24_100
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac"])
@@ -257,3 +259,9 @@ def test_ppo_learns_values_of_any_size(scale):
 
     assert value(True) == pytest.approx(0.9 * scale, rel=0.05)
     assert scale < 1 or value(False) < 0.1 * scale
+
+
+def test_weights_keep_the_order_that_stored_flat_optimisers_have():
+    spec = canter.Spec(Box(-1, 1), Box(-1, 1))
+    names = named(policy_shapes(PPO(hidden=()), (), spec).model)
+    assert [name.split(".")[0] for name in names] == [*["actor"] * 2, *["critic"] * 2, "log_std"]

@@ -86,7 +86,8 @@ def test_list(run, capfd):
 
 
 def test_check(run):
-    assert run("check Pendulum-v1 --steps 200")["methods"] == ["ppo", "sac"]
+    fitting = set(run("check Pendulum-v1 --steps 200")["methods"])
+    assert fitting >= {"ppo", "sac", "td3", "es"} and not fitting & {"dqn", "acer", "linucb"}
     assert run("check tests.tasks:OneLegal --set env.in_obs=false")["notes"] == []
     assert "step 4: the reward is NaN" in run("check tests.tasks:Faulty --env.how nan", 2)["error"]
     assert (

@@ -106,7 +106,7 @@ BOMB = "a: &a [1]\n" + "".join(f"{y}: &{y} [" + f"*{x}," * 9 + "]\n" for x, y in
         ("a.yaml", BOMB, "aliases"),
         ("a.yaml", "#" * (2**20 + 1), "larger than 1 MiB"),
         ("a.yaml", "gama: 1", "Did you mean 'gamma'"),
-        ("a.yaml", "buffer_size: 5", "PPO has no setting 'buffer_size'. DQN and SAC can"),
+        ("a.yaml", "buffer_size: 5", "PPO has no setting 'buffer_size'. DQN, SAC, .* can"),
         ("a.yaml", "normalize_obs: {clip: 3}", "Add normalize_obs"),
         ("a.yaml", "addons: [normalise_obs]", "Did you mean 'normalize_obs'"),
     ],

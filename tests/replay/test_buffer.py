@@ -77,7 +77,7 @@ def test_any_order_of_calls_equals_a_plain_list(capacity, seed):
 def test_stacked_frames_are_stored_once_and_come_back_exactly(axis):
     frames = np.random.default_rng(0).integers(256, size=(204, 84, 84), dtype=np.uint8)
     stacks = np.array([np.stack(frames[t : t + 4], axis) for t in range(201)])
-    replay = Replay(1_000_000)
+    replay = Replay(1000)
     for t in range(200):
         replay.add(obs=stacks[t : t + 1], next_obs=stacks[t + 1 : t + 2])
     batch = replay.sample(50)
@@ -110,6 +110,7 @@ def test_a_field_that_starts_with_whole_numbers_keeps_later_fractions():
         (lambda r: Replay(5).sample(1), "is empty"),
         (lambda r: Replay(5).add(n=[1], priorities=[1]), "prioritized=True"),
         (lambda r: Replay(10**13).add(n=[1]), "Lower its capacity"),
+        (lambda r: Replay(10**9).add(obs=np.zeros((1, 4, 84, 84), np.uint8)), "needs 7,056.0 GB"),
         (lambda r: Replay(10**13, True), "Lower its capacity"),
     ],
 )

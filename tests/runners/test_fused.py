@@ -88,7 +88,7 @@ def test_the_program_does_not_grow_with_the_number_of_updates():
         spec = canter.Spec(Box(0, 1), Discrete(2))
         engine = Engine.of(small("dqn", updates_per_step=updates), (), spec, 1, 1)
         state = jax.eval_shape(engine.init, seed_table(0), {})
-        args = state, engine.empty_tally(), engine.blank_rollout(state.policy), seed_table(0), 0
+        args = state, engine.empty_tally(), engine.blank_rollout(state), seed_table(0), 0
         return str(jax.make_jaxpr(engine.learn)(*args)).count("\n")
 
     assert size(1000) == size(1)

@@ -102,6 +102,7 @@ def screen():
     if not (shutil.which("Xvfb") and shutil.which("xdotool")):
         pytest.skip("needs Xvfb and xdotool")
     command = ["Xvfb", "-displayfd", "1", "-nolisten", "tcp", "-screen", "0", "640x480x24"]
+    command.append("-noreset")  # or it restarts after each look at it, and turns the game away
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         yield os.environ | {"DISPLAY": f":{server.stdout.readline().strip()}"}
         server.terminate()

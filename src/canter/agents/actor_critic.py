@@ -19,7 +19,10 @@ from canter.ops.distributions import Hybrid, Squash
 
 
 class Actor(Model):
+    """The order of its fields is that of a stored optimiser's state."""
+
     actor: Network
+    critic: Any  # None if it has none; only a head, if that shares the actor's encoder and memory
     log_std: Array
     spec: Spec = eqx.field(static=True)
     squash: Squash = eqx.field(static=True)
@@ -40,8 +43,6 @@ class Actor(Model):
 
 
 class ActorCritic(Actor):
-    critic: Network | MLP  # only a head, if it shares the actor's encoder and memory
-
     @property
     def critic_fields(self) -> tuple[str, ...]:
         return self.actor.unseen(self.spec)
@@ -94,7 +95,7 @@ class ActorAgent(NetworkAgent):
         outputs = sum(spec.actions.sizes) + spec.actions.dimensions
         network = self.build(spec, outputs, key, gain=0.01, without=without)
         log_std = jnp.full(spec.actions.dimensions, jnp.log(self.initial_std), jnp.float32)
-        return Actor(network, log_std, spec, self.squash)
+        return Actor(network, None, log_std, spec, self.squash)
 
     def model(self, spec: Spec, key: Array) -> Any:
         return self.actor(spec, key)

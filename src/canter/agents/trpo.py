@@ -80,7 +80,7 @@ class TRPO(CriticAgent):
             loss = jnp.mean((value - target) ** 2)
             return loss, {"value_loss": loss}
 
-        actor = replace(model, critic=None)  # type: ignore[arg-type]
+        actor = replace(model, critic=None)
         plain = Optimizer("sgd", 1.0, log_norms=self.log_norms)
         natural = partial(self.natural_step, actor, actor_loss, batch, clock.read(self.max_kl))
         actor, _, metrics = plain.step(actor_loss, actor, plain.init(actor), clock, "", natural)

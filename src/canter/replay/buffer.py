@@ -14,7 +14,7 @@ from canter.core.parsing import coerce
 from canter.core.seeds import seed_words
 from canter.core.settings import Count, Natural, Share
 from canter.core.trees import named
-from canter.replay.columns import Column, ImageColumn, Recent
+from canter.replay.columns import Column, ImageColumn, Recent, frames_of, is_image
 from canter.replay.priorities import Priorities, mass_of
 
 MOST_PENDING = 4096
@@ -159,13 +159,14 @@ class Replay:
         return mass
 
     def _allocate(self, arrays: list[np.ndarray], structure: Any) -> None:
-        images = [x.dtype == np.uint8 and x.ndim >= 3 and x.size > 0 for x in arrays]
-        plain = [x[0].nbytes for x, image in zip(arrays, images, strict=True) if not image]
-        self._require_room(self.capacity * sum(plain))
+        sizes = [x[0].nbytes for x in arrays if not is_image(x)]
+        # However well they are shared, images bring about one new frame a row.
+        frame = max((x[0].nbytes // frames_of(x)[1] for x in arrays if is_image(x)), default=0)
+        self._require_room(self.capacity * (sum(sizes) + frame))
         self._structure = structure
         self._columns = [
-            ImageColumn(self.capacity, x, self._recent) if image else Column(self.capacity, x)
-            for x, image in zip(arrays, images, strict=True)
+            ImageColumn(self.capacity, x, self._recent) if is_image(x) else Column(self.capacity, x)
+            for x in arrays
         ]
 
     def _require_room(self, needed: int) -> None:

@@ -45,10 +45,9 @@ class ImageColumn(Column):
 
     def __init__(self, capacity: int, like: np.ndarray, recent: Recent) -> None:
         self.shape, self.dtype, self._recent = like.shape[1:], like.dtype, recent
-        ends = [a for a in (1, -1) if like.ndim > 3 and 0 < like.shape[a] <= MOST_FRAMES]
-        self._axis = ends[0] if ends else 1
+        self._axis, frames = frames_of(like)
         self._layout = np.moveaxis(like, self._axis, 1).shape[1:]
-        self._rows = np.empty((capacity, self._layout[0] if ends else 1), object)
+        self._rows = np.empty((capacity, frames), object)
 
     def write(self, places: np.ndarray, rows: np.ndarray) -> None:
         frames = np.moveaxis(rows, self._axis, 1).reshape(len(rows) * self._rows.shape[1], -1)
@@ -58,3 +57,13 @@ class ImageColumn(Column):
     def read(self, places: np.ndarray) -> np.ndarray:
         frames = np.frombuffer(bytearray().join(self._rows[places].flat), self.dtype)
         return np.moveaxis(frames.reshape(len(places), *self._layout), 1, self._axis)
+
+
+def is_image(rows: np.ndarray) -> bool:
+    return rows.dtype == np.uint8 and rows.ndim >= 3 and rows.size > 0
+
+
+def frames_of(images: np.ndarray) -> tuple[int, int]:
+    """The axis that a batch of images is stacked along, and how many frames each has."""
+    ends = [axis for axis in (1, -1) if images.ndim > 3 and images.shape[axis] <= MOST_FRAMES]
+    return (ends[0], images.shape[ends[0]]) if ends else (1, 1)
