@@ -11,6 +11,7 @@ from gymnasium.spaces import Box
 
 import canter
 from canter.core.device import Program, choose_device
+from canter.replay.ring import Windows
 from canter.runners.engine import Engine, key_for, seed_table
 
 SIZES, BATCH, SEEDS = (10**4, 10**5, 10**6, 10**7), 256, seed_table(0)
@@ -35,7 +36,8 @@ def timer(capacity: int, learn: bool) -> Callable[[], float]:
         if learn:
             return engine.learn(state, engine.empty_tally(), new, SEEDS, count)
         replay = ring.add(state.replay, new)
-        batch = ring.sample(replay, key_for(SEEDS, "sample", count), BATCH, 1)
+        places = ring.uniform(replay, key_for(SEEDS, "sample", count), BATCH, 1)
+        batch = Windows(ring, replay, *places).read(1)
         return state._replace(replay=replay), batch
 
     def fill(replay: Any) -> Any:

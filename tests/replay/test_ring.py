@@ -39,13 +39,17 @@ def filled(ring, steps, rollout, window=1, prioritized=False):
     ]
 
 
+def drawn(ring, replay, key, batch, window):
+    return Windows(ring, replay, *ring.uniform(replay, key, batch, window)).read(window)
+
+
 def spec_of(stack):
     return canter.Spec(Box(0, 1, (stack,)), Discrete(2), stack)
 
 
 def test_a_full_ring_holds_the_newest_rows_and_only_those():
     ring = Ring.sized(spec_of(1), 1, 10, 3, 1)
-    batch = ring.sample(filled(ring, history(15, 1, 1, 0.5), 3), jax.random.key(0), 5000, 1)
+    batch = drawn(ring, filled(ring, history(15, 1, 1, 0.5), 3), jax.random.key(0), 5000, 1)
     numbers, counts = np.unique(batch.reward, return_counts=True)
     assert numbers.tolist() == list(range(5, 15))
     np.testing.assert_allclose(counts, 500, atol=80)
@@ -53,7 +57,7 @@ def test_a_full_ring_holds_the_newest_rows_and_only_those():
 
 def test_windows_never_cross_the_write_head():
     ring = Ring.sized(spec_of(1), 1, 10, 1, 3)
-    batch = ring.sample(filled(ring, history(25, 1, 1, 0.3), 1), jax.random.key(0), 500, 3)
+    batch = drawn(ring, filled(ring, history(25, 1, 1, 0.3), 1), jax.random.key(0), 500, 3)
     assert (np.diff(batch.reward, axis=0) == 1).all()
     assert np.unique(batch.reward[0]).tolist() == list(range(15, 23))
 
@@ -71,7 +75,7 @@ def test_samples_equal_those_of_plain_storage(lanes, stack, window, end_chance, 
     ring = Ring(spec_of(stack), lanes, 16, (4 if tight else 16) * (1 + stack))
     steps = history(52, lanes, stack, end_chance)
     sample = jax.jit(
-        lambda steps: ring.sample(filled(ring, steps, 2), jax.random.key(0), 400, window)
+        lambda steps: drawn(ring, filled(ring, steps, 2), jax.random.key(0), 400, window)
     )
     batch = sample(steps)
     time, lane = np.divmod(np.asarray(batch.reward, int), lanes)
@@ -129,7 +133,7 @@ def test_later_steps_stay_in_their_episode_and_cover_it(stack):
     def pairs(steps):
         replay = filled(ring, steps, 2)
         places = ring.uniform(replay, jax.random.key(0), 20_000, 1)
-        windows = Windows(ring, replay, *places, ring.spec, None)
+        windows = Windows(ring, replay, *places)
         return jnp.stack([windows.read(1).reward[0], windows.later(jax.random.key(1)).reward])
 
     episode = steps.first.cumsum(0).ravel()

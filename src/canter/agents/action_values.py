@@ -13,10 +13,10 @@ from canter.core.agent import Model
 from canter.core.observations import Observation
 from canter.core.spec import Spec
 from canter.core.types import Metrics, Trajectory
-from canter.nets.layers import Dense
+from canter.nets.layers import MLP, Dense
 from canter.nets.network import Network, split_memory, step_both
 from canter.nets.noisy import with_factorised_noise
-from canter.ops.distributions import EpsilonGreedy, Hybrid, choose
+from canter.ops.distributions import EpsilonGreedy, Hybrid
 
 SAMPLING_EPSILON = 0.05  # of a trained policy that is asked to sample
 
@@ -55,18 +55,19 @@ class QModel(Model):
         return self.policy(features, obs, epsilon), memory
 
     def value(self, obs: Observation, memory: Array) -> Array:
-        policy, _ = self(obs, memory)
-        return choose(policy.q, policy.best())
+        return self(obs, memory)[0].best_value()
 
     def drawn(self, key: Array) -> "QModel":
         """With one draw of a noisy head's weights."""
         if self.deviations is None:
             return self
-        head = with_factorised_noise(self.q.heads[0], self.deviations, key)
+        return self.with_head(with_factorised_noise(self.q.heads[0], self.deviations, key))
+
+    def with_head(self, head: MLP) -> "QModel":
         return replace(self, q=self.q.with_head(head))
 
     def with_values_times(self, factor: Array) -> "QModel":
-        return replace(self, q=self.q.with_head(self.q.heads[0].times(factor)))
+        return self.with_head(self.q.heads[0].times(factor))
 
 
 class ActorAndQ(Model):

@@ -1,7 +1,6 @@
 """Deep Q-learning (Mnih et al. 2015), with each of Rainbow's parts (Hessel et al. 2018)."""
 
 import math
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
@@ -98,9 +97,7 @@ class DQN(ReplayAgent):
         return State(model, self.descent.init(model), jnp.zeros((), jnp.int32), perturbed)
 
     def explorer(self, model: QModel, state: State) -> QModel:
-        return (
-            replace(model, q=model.q.with_head(state.perturbed.head)) if state.perturbed else model
-        )
+        return model.with_head(state.perturbed.head) if state.perturbed else model
 
     def act(
         self, model: QModel, obs: Observation, memory: Array, key: Array, clock: Clock
@@ -174,7 +171,7 @@ class DQN(ReplayAgent):
     ) -> Perturbed:
         def too_far(head: MLP) -> Array:
             features, _ = model.q.features(batch.obs, batch.memory)
-            noisy = replace(model, q=model.q.with_head(head)).values(features)
+            noisy = model.with_head(head).values(features)
             kl = optax.kl_divergence(
                 jax.nn.log_softmax(noisy), jax.nn.softmax(model.values(features))
             )

@@ -39,8 +39,7 @@ class Arms(Model):
         ), memory
 
     def value(self, obs: Observation, memory: Array) -> Array:
-        policy, _ = self(obs, memory)
-        return choose(policy.q, policy.best())
+        return self(obs, memory)[0].best_value()
 
 
 class LinUCB(Agent):

@@ -61,7 +61,7 @@ class PQN(NeuralAgent):
         self, model: QModel, obs: Observation, memory: Array, key: Array, clock: Clock
     ) -> tuple[Action, Array, dict[str, Array]]:
         policy, memory = model(obs, memory, clock.read(self.epsilon))
-        return policy.sample(key), memory, {"value": choose(policy.q, policy.best())}
+        return policy.sample(key), memory, {"value": policy.best_value()}
 
     def update(
         self, model: QModel, state: State, batch: Trajectory, key: Array, clock: Clock

@@ -92,7 +92,9 @@ class TD3(ReplayAgent):
         return State(model, *optimizers, jnp.int32(0), jnp.float32(0), perturbed)
 
     def explorer(self, model: Deterministic, state: State) -> Deterministic:
-        return _with_head(model, state.perturbed.head) if state.perturbed else model
+        if state.perturbed is None:
+            return model
+        return replace(model, actor=model.actor.with_head(state.perturbed.head))
 
     def noise_size(self, spec: Spec) -> int:
         return spec.actions.dimensions if self.noise == "ou" else 0
@@ -189,7 +191,3 @@ class DDPG(TD3):
     policy_delay: Count = 1
     target_noise: Weight = 0.0
     noise: Noise = "ou"
-
-
-def _with_head(model: Deterministic, head: MLP) -> Deterministic:
-    return replace(model, actor=model.actor.with_head(head))

@@ -125,7 +125,6 @@ class Agent(Settings):
 class History(Protocol):
     """The replay around a sampled batch."""
 
-    spec: Spec
     judge: Judge  # the environment's, for add-ons that say `needs_goals`
 
     def later(self, key: Array) -> Trajectory:

@@ -44,9 +44,6 @@ class Portable:
         return state, reward
 
     def __call__(self, env: Any) -> Any:
-        from_method = isinstance(env, gymnasium.Env) and env.has_wrapper_attr("action_masks")
-        if isinstance(self, ActionWrapper) and (from_method or has_mask_key(env.observation_space)):
-            raise SettingError(f"{self} could take an action that the mask forbids. Leave it out.")
         if not isinstance(env, Env):
             return OnHost(env, self)
         from canter.envs.wrappers import Ported
@@ -77,6 +74,12 @@ class OnHost(gymnasium.Wrapper):
 @dataclass(frozen=True)
 class ActionWrapper(Portable):
     """A run stores one as its text, such as `sticky_actions(probability=0.25)`."""
+
+    def __call__(self, env: Any) -> Any:
+        from_method = isinstance(env, gymnasium.Env) and env.has_wrapper_attr("action_masks")
+        if from_method or has_mask_key(env.observation_space):
+            raise SettingError(f"{self} could take an action that the mask forbids. Leave it out.")
+        return super().__call__(env)
 
     def __str__(self) -> str:
         names = [name for name, kind in WRAPPERS.items() if kind is type(self)]

@@ -142,6 +142,9 @@ class EpsilonGreedy:
         """The index of the best legal joint action."""
         return self._legal_best(self.q)
 
+    def best_value(self) -> Array:
+        return choose(self.q, self.best())
+
     def mode(self) -> Action:
         return self._action(self.best())
 

@@ -102,11 +102,6 @@ class Ring:
         replay = Replay(steps, frame, frames, added, written[-1], replay.priorities)
         return replay._replace(priorities=self._admitted(replay, len(rows), window))
 
-    def sample(self, replay: Replay, key: Array, batch: int, window: int) -> Trajectory:
-        """`batch` windows of consecutive steps, [window, batch, ...], drawn uniformly."""
-        start, lane = self.uniform(replay, key, batch, window)
-        return self.read(replay, start + jnp.arange(window)[:, None], lane)
-
     def uniform(self, replay: Replay, key: Array, batch: int, window: int) -> tuple[Array, Array]:
         """The first step and the lane of random windows.
 
@@ -197,10 +192,10 @@ class Windows:
     replay: Replay
     start: Array
     lane: Array
-    spec: Spec
-    judge: Any
+    judge: Any = None
 
     def read(self, length: int) -> Trajectory:
+        """Their steps, [length, window, ...]."""
         return self.ring.read(self.replay, self.start + jnp.arange(length)[:, None], self.lane)
 
     def later(self, key: Array) -> Trajectory:

@@ -234,7 +234,7 @@ class Engine:
         if plan.fresh:
             start = jnp.where(first, replay.steps_written - plan.window, start)
             lane = jnp.where(first, jnp.arange(plan.batch) % self.lanes, lane)
-        windows = Windows(ring, replay, start, lane, self.spec, self.judge)
+        windows = Windows(ring, replay, start, lane, self.judge)
         batch = windows.read(plan.window)
         for addon in self.addons:
             batch = addon.resample(batch, windows, key("resample"))
