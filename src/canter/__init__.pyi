@@ -15,12 +15,18 @@ from canter.addons.spectrum import Spectrum as Spectrum
 from canter.agents.a2c import A2C as A2C
 from canter.agents.acer import ACER as ACER
 from canter.agents.acktr import ACKTR as ACKTR
+from canter.agents.bc import BC as BC
+from canter.agents.bcq import BCQ as BCQ
+from canter.agents.cql import CQL as CQL
 from canter.agents.dqn import DQN as DQN
 from canter.agents.dqn import Rainbow as Rainbow
 from canter.agents.es import ES as ES
 from canter.agents.ga import GA as GA
 from canter.agents.impala import IMPALA as IMPALA
+from canter.agents.iql import IQL as IQL
 from canter.agents.linucb import LinUCB as LinUCB
+from canter.agents.logged import OfflineAgent as OfflineAgent
+from canter.agents.marwil import MARWIL as MARWIL
 from canter.agents.neural import NeuralAgent as NeuralAgent
 from canter.agents.population import Population as Population
 from canter.agents.ppo import PPO as PPO
@@ -30,6 +36,7 @@ from canter.agents.replaying import ReplayAgent as ReplayAgent
 from canter.agents.sac import SAC as SAC
 from canter.agents.td3 import DDPG as DDPG
 from canter.agents.td3 import TD3 as TD3
+from canter.agents.td3 import TD3BC as TD3BC
 from canter.agents.trpo import TRPO as TRPO
 from canter.analysis.scores import Score as Score
 from canter.analysis.sweep import Sweep as Sweep
@@ -38,7 +45,9 @@ from canter.api import export as export
 from canter.api import iterate as iterate
 from canter.api import load as load
 from canter.api import make_envs as make_envs
+from canter.api import ope as ope
 from canter.api import play as play
+from canter.api import record as record
 from canter.api import resume as resume
 from canter.api import sweep as sweep
 from canter.api import train as train
@@ -56,6 +65,7 @@ from canter.core.env import Env as Env
 from canter.core.env import HostEnv as HostEnv
 from canter.core.env import Step as Step
 from canter.core.errors import CanterError as CanterError
+from canter.core.errors import DataError as DataError
 from canter.core.errors import EnvError as EnvError
 from canter.core.errors import SettingError as SettingError
 from canter.core.errors import SimulatorError as SimulatorError
@@ -68,6 +78,10 @@ from canter.envs.portable import PadActions as PadActions
 from canter.envs.portable import RandomActions as RandomActions
 from canter.envs.portable import StickyActions as StickyActions
 from canter.io.dashboards import Dashboards as Dashboards
+from canter.judging.valuation import Valuation as Valuation
+from canter.logs.log import Log as Log
+from canter.logs.log import read_log as read_log
+from canter.logs.recording import Recorded as Recorded
 from canter.replay.buffer import Batch as Batch
 from canter.replay.buffer import Replay as Replay
 from canter.reports.writing import Findings as Findings

@@ -1,4 +1,4 @@
-"""Training, loading, scoring, exporting and watching."""
+"""Training, loading, scoring, recording, exporting and watching."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +21,12 @@ from canter.envs.protocols import as_in_training
 from canter.envs.sources import open_env
 from canter.io.folder import Folder
 from canter.jobs import Job
+from canter.judging.judge import Judge, Judging
+from canter.judging.valuation import Valuation
+from canter.logs.columns import Missing
+from canter.logs.log import USUAL_MEMORY, read_log
+from canter.logs.recording import Recorded, Recording, record_log
+from canter.logs.writing import writer_for
 from canter.progress import Progress
 from canter.run import Report, load_policy, stored_task
 from canter.shipping.export import export as write_onnx
@@ -42,7 +48,7 @@ def train(
     progress: bool = True,
     **settings: Any,
 ) -> Any:
-    """Train a method on an environment, and return the `Run` (with `seeds=K`, the `Runs`).
+    """Train on an environment or on `data`, and return the `Run` (with `seeds=K`, the `Runs`).
 
     A name such as "ppo" takes the tuned preset for the environment, if there is one. An agent
     such as `PPO(gamma=0.98)` is used exactly as it is. `settings` are the run's (`steps`,
@@ -125,6 +131,68 @@ def sweep(policy: Policy | Place, env: Any, over: Mapping[str, Any], **options: 
     return Sweep(points, [evaluate(policy, env, env_kwargs=fixed | p, **options) for p in points])
 
 
+def ope(
+    policy: Policy | Place,
+    data: Any,
+    *,
+    columns: Mapping[str, Any] | None = None,
+    data_memory: float = USUAL_MEMORY,
+    held_out: bool = False,
+    best: bool = False,
+    trust: bool = False,
+    progress: bool = False,
+    **settings: Any,
+) -> Valuation:
+    """Estimate a policy's return from another policy's log, with no environment.
+
+    `settings` are `gamma` (1), `deterministic` (True), `fqe_steps`, `fqe_hidden`, `seed` and
+    `device`. A run lends its `columns`. With `held_out`, only its validation episodes count.
+    """
+    ready, how = _policy_of(policy, best, trust), Judging(**settings)
+    folder = None if isinstance(policy, Policy) else Folder(Path(policy))
+    stored = folder.read_settings() if folder and folder.is_run() else {"options": {}}
+    try:
+        log = read_log(data, columns, data_memory)
+    except Missing:
+        if columns or not stored["options"].get("columns"):
+            raise
+        log = read_log(data, stored["options"]["columns"], data_memory)
+    Progress("", 0, coerce("progress", progress, bool)).say(str(log))
+    taught = (stored.get("log") or {}).get("checksum") == log.facts["checksum"]
+    share = stored["options"]["validation"] if taught and stored["runner"] == "offline" else 0
+    if coerce("held_out", held_out, bool) and not share:
+        raise SettingError("held_out needs an offline run with validation, and its own log.")
+    found = Judge(log, ready.spec, how, share if held_out else 0)(ready)
+    if taught and not held_out:
+        found.notes.append(
+            "The policy was trained on this log, which flatters it. Use another log, or --held-out."
+        )
+    return found
+
+
+def record(
+    source: Any,
+    out: Place,
+    env: Any = None,
+    *,
+    best: bool = False,
+    trust: bool = False,
+    **settings: Any,
+) -> Recorded:
+    """Write a log of a policy or a run, or with an environment in its place, of random actions.
+
+    `out` ends in .parquet or .npz, or is a folder named like mine-v0 for a Minari data set.
+    `settings` are `episodes` or `steps`, `seed`, `deterministic`, `epsilon`, `noise_std`, and
+    those that make environments.
+    """
+    how = Recording(**{name: settings.pop(name) for name in Recording.hints() if name in settings})
+    target, write = writer_for(out)
+    path, policy, env = _source_and_env(source, env)
+    policy = load(path, best, trust=trust) if path else policy
+    env, options = stored_task(path, policy and policy.spec, env, trust, flatten(settings))
+    return record_log(policy, env, options, how, target, write)
+
+
 def export(
     policy: Policy | Place,
     file: Place,
@@ -164,27 +232,32 @@ def play(
     `plot`, and those that make environments.
     """
     show = Show(**{name: settings.pop(name) for name in Show.hints() if name in settings})
-    if env is None and not isinstance(source, Policy | str | PathLike):
-        source, env = None, source
-    path = None if isinstance(source, Policy | None) else Path(source).expanduser()
-    policy: Any = None
-    if source == "random" and env is not None:
-        path = None
-    elif path and path.suffix.lower() == ".onnx":
+    path, policy, env = _source_and_env(source, env)
+    if path and path.suffix.lower() == ".onnx":
         policy = OnnxPolicy(path)
         env = policy.env if env is None and is_id(policy.env) else env
         if show.deterministic is None:
             show = show.replace(deterministic=not policy.stochastic)
-    elif path and env is None and not path.exists() and _names_env(source):
-        path, env = None, source
-    elif source is not None:
-        policy = _policy_of(source, best, trust)
-    if source is None and env is None:
-        raise SettingError("There is nothing to play. Give a run, an ONNX file or an environment.")
+    elif path:
+        policy = load(path, best, trust=trust)
     env, options = stored_task(path, policy and policy.spec, env, trust, flatten(settings))
     return play_episodes(
         policy, env, options, show, Progress("", 0, coerce("progress", progress, bool)).say
     )
+
+
+def _source_and_env(source: Any, env: Any) -> tuple[Path | None, Any, Any]:
+    """The file or the policy that is to play, if actions are not random, and the environment."""
+    if source is None and env is None:
+        raise SettingError("There is nothing to play. Give a run, an ONNX file or an environment.")
+    if source is None or (source == "random" and env is not None):
+        return None, None, env
+    if not isinstance(source, str | PathLike):
+        is_env = env is None and not isinstance(source, Policy)
+        return (None, None, source) if is_env else (None, _policy_of(source), env)
+    path = Path(source).expanduser()
+    is_env = env is None and not path.exists() and _names_env(source)
+    return (None, None, source) if is_env else (path, None, env)
 
 
 def _names_env(text: Any) -> bool:

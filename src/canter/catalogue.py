@@ -11,16 +11,21 @@ from canter.addons.spectrum import Spectrum
 from canter.agents.a2c import A2C
 from canter.agents.acer import ACER
 from canter.agents.acktr import ACKTR
+from canter.agents.bc import BC
+from canter.agents.bcq import BCQ
+from canter.agents.cql import CQL
 from canter.agents.dqn import DQN, Rainbow
 from canter.agents.es import ES
 from canter.agents.ga import GA
 from canter.agents.impala import IMPALA
+from canter.agents.iql import IQL
 from canter.agents.linucb import LinUCB
+from canter.agents.marwil import MARWIL
 from canter.agents.ppo import PPO
 from canter.agents.pqn import PQN
 from canter.agents.reinforce import Reinforce
 from canter.agents.sac import SAC
-from canter.agents.td3 import DDPG, TD3
+from canter.agents.td3 import DDPG, TD3, TD3BC
 from canter.agents.trpo import TRPO
 from canter.core.agent import Addon, Agent
 from canter.core.code import CODE, reference, require_trust, resolve
@@ -44,6 +49,12 @@ METHODS: dict[str, type[Agent]] = {
     "es": ES,
     "ga": GA,
     "linucb": LinUCB,
+    "bc": BC,
+    "marwil": MARWIL,
+    "bcq": BCQ,
+    "cql": CQL,
+    "iql": IQL,
+    "td3bc": TD3BC,
 }
 ADDONS: dict[str, type[Addon]] = {
     "normalize_obs": NormalizeObs,

@@ -1,9 +1,10 @@
 """All that defines a run, resolved from a preset, a file and the user's own settings."""
 
+import os
 import platform
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -13,11 +14,12 @@ from canter.catalogue import ADDONS, METHODS, class_from_json, class_to_json, lo
 from canter.core.agent import Addon, Agent
 from canter.core.code import CODE, reference, require_trust
 from canter.core.errors import SettingError, unknown
-from canter.core.parsing import coerce, listed, parse_call, plain_name
-from canter.core.settings import FIXED, Count, Natural, Settings, Weight
+from canter.core.parsing import Range, coerce, listed, parse_call, plain_name
+from canter.core.settings import FIXED, Count, Natural, Positive, Settings, Weight
 from canter.envs.options import EnvOptions
 from canter.envs.protocols import Protocol, protocol_of
 from canter.io.config_file import read_config
+from canter.logs.log import USUAL_MEMORY
 from canter.presets import preset_for
 
 
@@ -47,6 +49,20 @@ class Options(EnvOptions):
     init_from: Annotated[str | None, FIXED] = None
     init_parts: Annotated[tuple[str, ...], FIXED] = ()
 
+    data: tuple[Any, ...] = ()  # logs to learn from, or to start a replay with
+    columns: dict[str, Any] = field(default_factory=dict)  # their names for a log table's columns
+    data_memory: Positive = USUAL_MEMORY  # gigabytes
+    online: bool | None = (
+        None  # by default, if there is an environment and the method is not for logs
+    )
+    validation: Annotated[float, Range(0, 0.9), FIXED] = 0.1  # the share of episodes held out
+    ope_every: Count | None = None
+
+    def __init__(self, **given: Any) -> None:
+        data = given.get("data") or ()
+        data = [*map(_absolute, data if isinstance(data, list | tuple) else [data])]
+        super().__init__(**given | {"data": data})
+
     @property
     def monitored(self) -> str:
         """The metric that `monitor` names."""
@@ -65,10 +81,13 @@ class Options(EnvOptions):
         return self.stop_at is not None or self.patience is not None
 
 
+OFFLINE_STEPS = 20_000
+SCORING = "eval_every", "measures", "monitor", "stop_at", "patience", "video_every"
+
 # These do not change what a run learns from each step.
 INCIDENTAL = {"seed", "seeds", "device", "log_every", "checkpoint_every", "keep_checkpoints"}
 INCIDENTAL |= {"eval_every", "eval_episodes", "eval_envs", "measures", "video_every", "log_norms"}
-INCIDENTAL |= {"tensorboard", "wandb", "debug_nans"}
+INCIDENTAL |= {"tensorboard", "wandb", "debug_nans", "ope_every"}
 
 
 @dataclass(frozen=True)
@@ -101,16 +120,56 @@ class Plan:
         # Wrappers of rewards are add-ons too. As such they leave the scores raw.
         wrappers = listed(settings.get("wrappers"))
         settings["wrappers"] = [item for item in wrappers if not _is_addon(item)]
-        addons = _addons([*named, *filter(_is_addon, wrappers)])
         out = coerce("out", settings.pop("out", None), str | None)
-        of_agent, of_addons, of_run = _route(with_env_kwargs(settings), kind, addons.keys())
+        of_agent = {name: settings.pop(name) for name in kind.hints() if name in settings}
         agent = method.replace(**of_agent) if isinstance(method, Agent) else kind(**of_agent)
+        addons = _addons([*agent.own_addons, *named, *filter(_is_addon, wrappers)])
+        _, of_addons, of_run = _route(with_env_kwargs(settings), kind, addons.keys())
         changed = tuple(addon.replace(**of_addons[cls]) for cls, addon in addons.items())
-        return cls(agent, changed, env, Options(**of_run), Path(out).expanduser() if out else None)
+        plan = cls(agent, changed, env, Options(**of_run), Path(out).expanduser() if out else None)
+        if plan.is_offline and "steps" not in of_run:
+            return plan.changed({"steps": OFFLINE_STEPS})
+        asked = isinstance(method, Agent) or any("warmup" in layer for layer in layers[-2:])
+        if plan.options.data and "warmup" in kind.hints() and not asked:
+            return plan.changed({"warmup": 0})  # the log stands in for random steps
+        return plan
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it learns from its log alone. An environment then gives spaces and scores."""
+        online = self.options.online
+        online = self.env is not None and not self.agent.offline if online is None else online
+        return bool(self.options.data) and not online
+
+    def require_teacher(self) -> None:
+        """Refuse a plan with nothing to learn from, or with settings for what it lacks."""
+        options, name = self.options, name_of(type(self.agent))
+        if not options.data and (
+            options.online is False or (self.agent.offline and not options.online)
+        ):
+            raise SettingError(
+                f"{name} is to learn from a log. Give one with --data, or to go on from a trained "
+                "policy in an environment, use --init-from and --online."
+            )
+        if not self.is_offline and self.env is None:
+            raise SettingError(
+                "No environment was given. Pass an id such as CartPole-v1, or a log with --data."
+            )
+        if not (self.is_offline or self.agent.improves):
+            raise SettingError(f"{name} only imitates, so it cannot go online. Use marwil or iql.")
+        needs = {} if options.data else dict.fromkeys(["columns", "ope_every"], "a log")
+        if self.env is None:
+            needs = dict.fromkeys([*EnvOptions.hints(), *SCORING], "an environment")
+        for setting, lacking in needs.items():
+            if getattr(options, setting) != getattr(Options(), setting):
+                raise SettingError(f"{setting} needs {lacking}. Give one, or leave it out.")
 
     @property
     def env_name(self) -> str:
-        env = self.env
+        """Or with none, the log's."""
+        env, data = self.env, self.options.data
+        if env is None and data:
+            return Path(data[0]).name if isinstance(data[0], str) else "a log"
         return env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
 
     @property
@@ -177,6 +236,8 @@ class Plan:
         options = data.get("options", {})
         given = with_env_kwargs(given, options, trust)
         of_agent, of_addons, of_run = _route(given, kind, stored.keys())
+        if env is not None and data.get("env") is None and options.get("data"):
+            of_run.setdefault("online", True)  # what else would it be given one for?
         return cls(
             _revive(kind, data["agent"], of_agent, trust),
             tuple(_revive(addon, stored[addon], of_addons[addon], trust) for addon in stored),
@@ -248,7 +309,7 @@ def flatten(settings: Mapping[Any, Any]) -> dict[str, Any]:
     for key, value in settings.items():
         head, dot, tail = str(key).partition(".")
         name = "env_kwargs" if dot and plain_name(head) == "env" else plain_name(head)
-        if isinstance(value, Mapping) and not dot and name != "config":
+        if isinstance(value, Mapping) and not dot and name not in ("config", "data"):
             name = "env_kwargs" if name == "env" else name
             items = [(name, str(key), item) for key, item in value.items()]
         else:
@@ -260,6 +321,14 @@ def flatten(settings: Mapping[Any, Any]) -> dict[str, Any]:
                 raise SettingError(f"{full} is set twice. Keep one.")
             flat[full] = item
     return flat
+
+
+def _absolute(log: Any) -> Any:
+    """A run can then be resumed from any folder. What is no file may be a Minari id."""
+    if not isinstance(log, str | os.PathLike):
+        return log
+    path = Path(log).expanduser()
+    return str(path.absolute()) if path.exists() else os.fspath(log)
 
 
 def _is_addon(item: Any) -> bool:
@@ -303,6 +372,8 @@ def _route(
             of_agent[name] = value
         elif name in Options.hints():
             of_run[name] = value
+        elif head == "columns":
+            of_run.setdefault("columns", {})[tail] = value
         elif head in by_name and tail:
             of_addons[by_name[head]][tail] = value
         elif head in ADDONS:

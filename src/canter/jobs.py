@@ -1,14 +1,16 @@
 """New and resumed jobs: which seeds train together, and in which folders."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import ExitStack, closing
-from functools import partial
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from gymnasium.vector import VectorEnv
+
 from canter.catalogue import name_of
 from canter.config import Plan
-from canter.core.env import Env
+from canter.core.env import Env, HostEnv
 from canter.core.errors import SettingError
 from canter.core.interrupts import Interrupts
 from canter.core.observations import Observations
@@ -16,8 +18,11 @@ from canter.core.parsing import coerce
 from canter.core.seeds import derive_seed
 from canter.envs.sources import opened
 from canter.io.folder import Folder, fresh_path, newest_checkpoints, require_vacant
+from canter.logs.log import Log
 from canter.loop import Loop
+from canter.progress import Progress
 from canter.run import Interrupted, Report, Run, Runs
+from canter.wiring import log_of
 
 Reports = Generator[Callable[[], Report], None, None]
 
@@ -45,8 +50,7 @@ class Job:
         return self.runs[0] if single else Runs(self._root.path, self.runs, seconds, compiling)
 
     def new(self, plan: Plan) -> Reports:
-        if plan.env is None:
-            raise SettingError("No environment was given. Pass an id such as CartPole-v1.")
+        plan.require_teacher()
         if plan.out is not None:
             require_vacant(plan.out)
         options = plan.options
@@ -76,6 +80,7 @@ class Job:
                 if stored.get("runner") == "trainer":
                     raise SettingError(f"{path} has no environment. Use canter.Trainer.load.")
                 plan = Plan.from_json(stored, changes, trust)
+                plan.require_teacher()
                 seed = plan.options.seed
                 self._folders[seed] = folder
                 if alike and alike[-1][0].of_seed(seed) == plan:
@@ -102,27 +107,34 @@ class Job:
         return self._watched(reports())
 
     def _train(self, plan: Plan, seeds: Sequence[int], claim: Callable[[], None]) -> Reports:
-        waiting = list(seeds)
+        waiting, log = list(seeds), cache(partial(self._read, plan))
         while waiting:
             first = self._folders.get(waiting[0])
             # A resumed run's simulators get new seeds, so that they do not replay old episodes.
             reached = max(first.checkpoints.steps(), default=0) if first else 0
             env_seed = derive_seed(waiting[0], "env", reached)
-            with opened(plan.env, plan.options, plan.agent.usual_envs, env_seed) as env:
-                alone = plan.options.may_stop or not (isinstance(env, Env) and _is_light(env))
+            with _environment(plan, env_seed) as env:
+                light = isinstance(env, Env) and _is_light(env)
+                alone = plan.options.may_stop or plan.options.data or not light
                 together = not alone and self._in_step(waiting)
                 group, waiting = (waiting, []) if together else (waiting[:1], waiting[1:])
                 folders = partial(self._claimed, group, claim)
                 saved = newest_checkpoints(folders()) if first else []
-                loop = Loop(
-                    plan, env, group, env_seed, folders, saved, self._interrupts, self._progress
-                )
+                played = saved and saved[0].manifest["runner"] != "offline"
+                teachers = env, None if played else log()  # a replay is in the checkpoint
+                how = group, env_seed, folders, saved, self._interrupts, self._progress
+                loop = Loop(plan, *teachers, *how)
                 del saved  # the loop lets go of these arrays once they are on the device
                 try:
                     yield from loop.reports()
                 finally:
                     self.runs += loop.runs
                     self._sittings += loop.runs[:1]
+
+    def _read(self, plan: Plan) -> Log | None:
+        if log := log_of(plan):
+            Progress("", 0, self._progress).say(str(log))
+        return log
 
     def _claimed(self, seeds: Sequence[int], claim: Callable[[], None]) -> list[Folder]:
         if not self._folders:
@@ -150,6 +162,22 @@ class Job:
                 if report is None:
                     return
                 yield report
+
+
+@contextmanager
+def _environment(plan: Plan, seed: int) -> Iterator[Env | HostEnv | None]:
+    """Offline, it only gives its spaces, and is closed before evaluation opens another."""
+    if plan.env is None:
+        yield None
+        return
+    ready_made = isinstance(plan.env, HostEnv | VectorEnv)
+    lone = plan.is_offline and not ready_made
+    options = plan.options.replace(num_envs=1, env_groups=1) if lone else plan.options
+    with opened(plan.env, options, plan.agent.usual_envs, seed) as env:
+        if not plan.is_offline:
+            yield env
+            return
+    yield env
 
 
 def _is_light(env: Env) -> bool:

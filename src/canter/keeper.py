@@ -16,12 +16,16 @@ from canter.io.folder import Folder
 
 
 class Keeper:
-    """The best checkpoint has the best evaluation, or with none the highest recent return."""
+    """The best checkpoint has the best evaluation, or with none the highest recent return.
+
+    Offline, the fitted Q estimate takes the place of that return.
+    """
 
     def __init__(self, folder: Folder, plan: Plan, spec: Spec, **facts: Any) -> None:
         self.folder, self._options = folder, plan.options
         evaluated = bool(plan.options.eval_every)
-        self._by = plan.options.monitored if evaluated else "return_mean"
+        otherwise = "ope_dm" if plan.is_offline else "return_mean"
+        self._by = plan.options.monitored if evaluated else otherwise
         self._sign = plan.options.sign if evaluated else 1
         self._settings = plan.to_json() | {"spec": spec.to_json(), **facts}
         self._best: dict[str, Any] = {}

@@ -18,17 +18,17 @@ from canter.core.errors import CanterError, SettingError, StorageError, diverged
 from canter.core.interrupts import Interrupts
 from canter.core.policy import Policy
 from canter.core.seeds import derive_seed
-from canter.core.spec import Spec
+from canter.core.spec import FROM_LOG, Spec
 from canter.io.background import Background
 from canter.io.checkpoints import Checkpoint
 from canter.io.dashboards import require_dashboards
 from canter.io.folder import Folder, policy_part
+from canter.judging.judge import Judge, Judging
 from canter.keeper import Keeper
+from canter.logs.log import Log
 from canter.progress import Progress
-from canter.run import Report, Run, starting_weights
-from canter.runners.engine import Engine
-from canter.runners.fused import FusedRunner
-from canter.runners.host import HostRunner
+from canter.run import Report, Run, starting_spec, starting_weights
+from canter.runners.offline import absorb, go_online
 from canter.runners.runner import Runner, trimmed
 from canter.stopping import stop_reason
 from canter.stopwatch import Stopwatch
@@ -54,7 +54,8 @@ class Loop:
     def __init__(
         self,
         plan: Plan,
-        env: Env | HostEnv,
+        env: Env | HostEnv | None,
+        log: Log | None,
         seeds: Sequence[int],
         env_seed: int,
         claim: Callable[[], Sequence[Folder]],
@@ -64,6 +65,7 @@ class Loop:
     ) -> None:
         self.plan, self._env, self._seeds, self._claim = plan.with_evaluation(), env, seeds, claim
         self._env_seed, self._saved, self._interrupts = env_seed, saved, interrupts
+        self._data_log = log
         label = f"{name_of(type(plan.agent))} on {plan.env_name}"
         self._progress = Progress(label, plan.options.steps, progress)
         self._watch, self._writer = Stopwatch(), Background()
@@ -75,6 +77,7 @@ class Loop:
         with ExitStack() as stack:
             self._runner = self._make_runner()
             self._evaluator, self._stage = self._make_evaluator(stack), self._make_stage(stack)
+            self._judge = self._make_judge()
             stack.enter_context(self._progress.showing())
             with self._interrupts:
                 stack.callback(self._writer.abandon)
@@ -83,13 +86,25 @@ class Loop:
             yield from self._train()
 
     def _make_runner(self) -> Runner:
-        plan, env = self.plan, self._env
-        engine = engine_for(plan, env)
-        self._weights = {} if self._saved else starting_weights(plan, engine.spec)
-        for checkpoint in self._saved:
-            _require_continuable(checkpoint.manifest, engine, isinstance(env, Env))
-        device = plan.options.device
-        return runner_for(engine, env, self._seeds, self._env_seed, device, self._interrupts)
+        plan, env, log, saved = self.plan, self._env, self._data_log, self._saved
+        earlier = Spec.from_json(saved[0].manifest["spec"]) if saved else starting_spec(plan)
+        engine = engine_for(plan, env, log, earlier)
+        self._weights = {} if saved else starting_weights(plan, engine.spec)
+        self._data = log.dataset(engine.spec) if log else None
+        how = self._seeds, self._env_seed, self._interrupts
+        runner = runner_for(plan, engine, env, self._data, *how)
+        for checkpoint in saved:
+            _require_continuable(checkpoint.manifest, runner)
+        if log and engine.spec.origin == FROM_LOG:
+            self._progress.say(f"From the log's values: {engine.spec}")
+        return runner
+
+    def _make_judge(self) -> Judge | None:
+        options, log = self.plan.options, self._data_log
+        if not (options.ope_every and log and self.plan.is_offline):
+            return None
+        how = Judging(seed=options.seed, device=options.device)
+        return Judge(log, self._runner.engine.spec, how, options.validation)
 
     def _make_evaluator(self, stack: ExitStack) -> Callable[[Policy], Score] | None:
         options = self.plan.options
@@ -110,18 +125,25 @@ class Loop:
     def _start(self, stack: ExitStack) -> None:
         runner, saved = self._runner, self._saved
         with self._watch.timing("compiling"):
-            if saved:
+            if saved and saved[0].manifest["runner"] == runner.name:
                 runner.restore([one.arrays for one in saved], saved[0].manifest["iteration"])
             else:
                 runner.start(self._weights)
+                if self._data and not self.plan.is_offline:
+                    absorb(runner, self._data.transitions())
+                if saved:
+                    go_online(runner, saved[0].arrays, saved[0].manifest["steps"])
         self._saved, self._earlier = (), saved[0].manifest if saved else {"seconds": 0.0}
         self._first = self._logged = self._checkpointed = runner.steps
         self._training_began = self._checkpoint_time = time.perf_counter()
-        plans = [self.plan.of_seed(seed, num_envs=runner.engine.lanes) for seed in self._seeds]
+        lanes = {} if self.plan.is_offline else {"num_envs": runner.engine.lanes}
+        plans = [self.plan.of_seed(seed, **lanes) for seed in self._seeds]
         parameters = runner.policy(0).parameters
+        self._found = self._data_log.facts if self._data_log else self._earlier.get("log")
+        facts = {"runner": runner.name, "parameters": parameters, "log": self._found}
         with self._watch.timing("logging"):
             self._keepers = [
-                Keeper(folder, plan, runner.engine.spec, runner=runner.name, parameters=parameters)
+                Keeper(folder, plan, runner.engine.spec, **facts)
                 for plan, folder in zip(plans, self._claim(), strict=True)
             ]
             for keeper, checkpoint in zip(self._keepers, saved, strict=False):
@@ -134,10 +156,11 @@ class Loop:
             f"with the {runner.name} runner on the {where}: {parameters:,} parameters"
         )
         self._stopped = stop_reason(self._keepers[0].rows, self.plan.options)
+        goes_on = runner.steps < self.plan.options.steps and not self._stopped
         if not saved:
             self._save()
             self._await_writer()  # a folder that cannot hold a run fails before training
-        elif runner.name == "host" and runner.steps < self.plan.options.steps and not self._stopped:
+        elif self._earlier["runner"] == "host" and goes_on:
             self._progress.say("Simulators cannot be restored, so each starts a new episode.")
 
     def _train(self) -> Iterator[Callable[[], Report]]:
@@ -146,6 +169,7 @@ class Loop:
             "log": options.log_every or math.ceil(total / 100),
             "checkpoint": options.checkpoint_every or math.ceil(total / 10),
             "eval": options.eval_every or total,
+            "ope": options.ope_every or total,
             "video": options.video_every or total,
         }
         while runner.steps < total and not self._stopped:
@@ -159,24 +183,28 @@ class Loop:
                     marks["checkpoint"] = runner.steps
                     break
             evaluate = self._evaluator is not None and runner.steps >= marks["eval"]
-            self._log(evaluate)
+            judge = self._judge is not None and runner.steps >= marks["ope"]
+            self._log(evaluate, judge)
             if self._stage and (self._stopped or runner.steps >= marks["video"]):
                 self._film(self._stage)
-            improved = evaluate and any(keeper.at_best for keeper in self._keepers)
+            improved = (evaluate or judge) and any(keeper.at_best for keeper in self._keepers)
             if improved or self._stopped or runner.steps >= marks["checkpoint"]:
                 self._save()
             for member in range(len(self._seeds)):
                 yield partial(self._report, member)
 
-    def _log(self, evaluate: bool = False) -> None:
-        runner, scores = self._runner, []
+    def _log(self, evaluate: bool = False, judge: bool = False) -> None:
+        runner, scores, estimates = self._runner, [], {}
+        if judge and self._judge:
+            with self._watch.timing("evaluating"):
+                estimates = self._judge(runner.policy(0)).metrics()
         if evaluate and self._evaluator:
             with self._watch.timing("evaluating"):
                 scores = [self._evaluator(policy) for policy in self._policies()]
         with self._interrupts, self._watch.timing("logging"):
             timing = {"steps": runner.steps, "seconds": round(self._seconds(), 3)}
             rate = {"steps_per_second": round(self._rate(), 1)}
-            rows = [timing | rate | metrics for metrics in runner.metrics()]
+            rows = [timing | rate | metrics | estimates for metrics in runner.metrics()]
             self._require_finite(math.isfinite(value) for row in rows for value in row.values())
             for row, score in zip(rows, scores, strict=False):
                 row |= score.metrics()
@@ -253,7 +281,7 @@ class Loop:
             facts = runner.name, runner.device.platform, runner.steps, *timing
             members = zip(self._keepers, self._seeds, self._policies(), strict=True)
             self.runs = [
-                Run(k.folder.path, seed, *facts, policy, self._stopped)
+                Run(k.folder.path, seed, *facts, policy, self._stopped, self._found)
                 for k, seed, policy in members
             ]
 
@@ -264,7 +292,7 @@ class Loop:
         return Report(seed, self._runner.steps, row, keeper.folder.path, policy, note)
 
     def _show(self) -> None:
-        self._progress.show(self._runner.steps, self._rate(), self._runner.recent_return())
+        self._progress.show(self._runner.steps, self._rate(), self._runner.standing())
 
     def _seconds(self) -> float:
         """Training time over all of the run's sittings, without compilation or evaluation."""
@@ -275,11 +303,16 @@ class Loop:
         return (self._runner.steps - self._first) / (self._seconds() - self._earlier["seconds"])
 
 
-def _require_continuable(manifest: dict[str, Any], engine: Engine, fused: bool) -> None:
+def _require_continuable(manifest: dict[str, Any], runner: Runner) -> None:
+    engine = runner.engine
     Spec.from_json(manifest["spec"]).require_fit(engine.spec.obs.space, engine.spec.actions.space)
-    before = manifest["options"]["num_envs"], manifest["runner"]
-    now = engine.lanes, (FusedRunner if fused else HostRunner).name
-    if before != now:
+    before, now = (manifest["options"]["num_envs"], manifest["runner"]), (engine.lanes, runner.name)
+    if before[1] == "offline" != runner.name and manifest["steps"] >= engine.total_steps:
+        raise SettingError(
+            f"This run has made {manifest['steps']:,} updates, and steps online are counted on "
+            "from there. Give a larger total with --steps."
+        )
+    if before != now and before[1] != "offline":
         raise SettingError(
             f"This run had {before[0]} environments on the {before[1]} runner, not {now[0]} on "
             f"the {now[1]} one. Resume it as it was, or start a new run with init_from."

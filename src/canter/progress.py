@@ -43,10 +43,9 @@ class Progress:
     def is_due(self) -> bool:
         return self._shown and time.monotonic() - self._last >= (0.1 if self._bar else LINE_SECONDS)
 
-    def show(self, steps: int, rate: float, recent_return: float | None) -> None:
+    def show(self, steps: int, rate: float, score: str) -> None:
         self._last = time.monotonic()
         left = timedelta(seconds=round(max(self._total - steps, 0) / rate)) if rate else "?"
-        score = "no episode yet" if recent_return is None else f"return {recent_return:.5g}"
         self._line = line = f"{steps:,}/{self._total:,} steps, {rate:,.0f}/s, {left} left, {score}"
         if self._bar:
             self._bar.update(self._task, completed=steps, description=line)

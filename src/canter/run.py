@@ -49,6 +49,7 @@ class Run:
     steps_per_second: float  # with compilation and evaluation left out
     policy: Policy = field(repr=False)
     stopped: str | None = None  # `target` or `plateau`, if that ended it
+    log: dict[str, Any] | None = field(default=None, repr=False)  # what was found in its data
 
     @property
     def metrics(self) -> list[dict[str, float]]:
@@ -118,10 +119,16 @@ def stored_task(
     kept: dict[str, Any] = {}
     if spec:
         kept = {"frame_stack": spec.stack, "env_kwargs": as_in_training(spec.origin, env)}
-    if own:
+    if own and stored:
         names = ("backend", "env_kwargs", "wrappers", "time_limit", "step_timeout")
         kept |= {name: stored["options"][name] for name in names}
     return env, EnvOptions.from_json(kept, trust, with_env_kwargs(changes, kept, trust))
+
+
+def starting_spec(plan: Plan) -> Spec | None:
+    """That of the policy which `init_from` names."""
+    source = plan.options.init_from
+    return None if source is None else Spec.from_json(read_policy(Path(source))[1]["spec"])
 
 
 def starting_weights(plan: Plan, spec: Spec) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
-"""From a plan and its environments to what trains, and to what plays apart from training."""
+"""From a plan, its environments and its log to what trains, and to what plays apart."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -8,47 +9,87 @@ from canter.config import Options, Plan
 from canter.core.env import Env, HostEnv
 from canter.core.errors import SettingError
 from canter.core.interrupts import Interrupts
+from canter.core.spec import FROM_LOG, Spec
 from canter.envs.goals import judge_of
 from canter.envs.protocols import origin_of
 from canter.envs.sources import is_free
+from canter.logs.log import Log, read_log
+from canter.replay.dataset import Dataset
 from canter.runners.engine import Engine
 from canter.runners.fused import FusedRunner
 from canter.runners.host import HostRunner
+from canter.runners.offline import OfflineRunner, offline_engine, require_replay
 from canter.runners.runner import Runner
 
 
-def engine_for(plan: Plan, env: Env | HostEnv) -> Engine:
+def log_of(plan: Plan) -> Log | None:
     options = plan.options
-    stack = options.frame_stack or 1 if isinstance(env, Env) else env.stack
-    spaces = env.observation_space, env.action_space
-    origin = origin_of(plan.env, options.env_kwargs)
-    spec = plan.agent.spec(*spaces, stack=stack, overlay=plan.protocol.overlay, origin=origin)
-    lanes = (
-        env.num_envs if isinstance(env, HostEnv) else options.num_envs
-    ) or plan.agent.usual_envs
-    how = options.steps, options.debug_nans, partial(judge_of, env)
-    return Engine.of(plan.agent, plan.addons, spec, lanes, *how)
+    return read_log(options.data, options.columns, options.data_memory) if options.data else None
+
+
+def spec_for(plan: Plan, env: Env | HostEnv | None, log: Log | None, earlier: Spec | None) -> Spec:
+    """`earlier` is that of the weights which the run starts from.
+
+    Spaces that came from a log stay if they fit, since the weights act on their scale.
+    """
+    agent, options = plan.agent, plan.options
+    if env is None:
+        assert log is not None
+        found = log.spec(agent.action_range)
+        spaces = found.obs.space, found.actions.space
+        facts = {"stack": found.stack, "overlay": found.overlay, "origin": found.origin}
+    else:
+        spaces = env.observation_space, env.action_space
+        facts = {
+            "stack": options.frame_stack or 1 if isinstance(env, Env) else env.stack,
+            "overlay": plan.protocol.overlay,
+            "origin": origin_of(plan.env, options.env_kwargs),
+        }
+    if earlier and earlier.origin == FROM_LOG:
+        with suppress(SettingError):
+            earlier.require_fit(*spaces)
+            return earlier
+    return agent.spec(*spaces, **facts)
+
+
+def engine_for(
+    plan: Plan, env: Env | HostEnv | None, log: Log | None = None, earlier: Spec | None = None
+) -> Engine:
+    options, spec = plan.options, spec_for(plan, env, log, earlier)
+    lanes = env.num_envs if isinstance(env, HostEnv) else options.num_envs
+    how = options.steps, options.debug_nans, None if plan.is_offline else partial(judge_of, env)
+    engine = Engine.of(plan.agent, plan.addons, spec, lanes or plan.agent.usual_envs, *how)
+    if log is not None:
+        require_replay(engine)
+    return offline_engine(engine) if plan.is_offline else engine
 
 
 def runner_for(
+    plan: Plan,
     engine: Engine,
-    env: Env | HostEnv,
+    env: Env | HostEnv | None,
+    data: Dataset | None,
     seeds: Sequence[int],
     env_seed: int,
-    device: str,
     interrupts: Interrupts,
     programs: dict[Any, Any] | None = None,
 ) -> Runner:
     """Fused runners that are given the same `programs` compile each one once."""
+    device = plan.options.device
+    if plan.is_offline:
+        assert data is not None
+        taught, held_out = data.split(plan.options.validation)
+        return OfflineRunner(engine, taught.transitions(), seeds[0], device, interrupts, held_out)
+    assert env is not None
     if isinstance(env, Env):
         return FusedRunner(engine, env, seeds, device, interrupts, programs)
     return HostRunner(engine, env, seeds[0], env_seed, device, interrupts)
 
 
-def apart(plan: Plan, env: Env | HostEnv, purpose: str) -> Options:
+def apart(plan: Plan, env: Env | HostEnv | None, purpose: str) -> Options:
     """The options of environments that are played while `env` is open for training."""
     options, levels = plan.options, plan.protocol.has_levels
-    if isinstance(env, HostEnv):
+    if isinstance(env, HostEnv) and not plan.is_offline:
         if not (isinstance(plan.env, str | Env) or callable(plan.env)):
             raise SettingError(
                 f"{purpose} needs simulators apart from the training ones. Pass the "
@@ -60,5 +101,5 @@ def apart(plan: Plan, env: Env | HostEnv, purpose: str) -> Options:
                 "none unasked. Allow one more with eval_envs=1."
             )
     kwargs = {n: x for n, x in options.env_kwargs.items() if not (levels and n == "split")}
-    lanes = options.eval_envs or (None if levels else 4)
+    lanes = options.eval_envs or (None if levels or not is_free(plan.env) else 4)
     return options.replace(num_envs=lanes, env_groups=1, env_kwargs=kwargs)

@@ -13,6 +13,7 @@ from gymnasium.wrappers import TransformReward
 
 import canter
 from canter import DQN, PPO, SAC
+from canter.agents.action_values import q_targets
 from canter.core.policy import policy_shapes
 from canter.core.trees import named
 from tests.spy import Spy, fused_then_host, spy_on, train
@@ -217,7 +218,8 @@ def test_dqn_targets_choose_among_legal_actions(double, ahead):
     batch = canter.Trajectory(
         obs, None, jnp.ones((1, 1)), obs, no, no, no, jnp.zeros((1, 1, 0)), {}
     )
-    target = agent.targets(constant(9.0, 2.0, 1.0), constant(99.0, 20.0, 30.0), batch)
+    online, old = constant(9.0, 2.0, 1.0), constant(99.0, 20.0, 30.0)
+    target = q_targets(agent, online if double else old, old, batch)
     assert target.item() == 1 + 0.5 * ahead
 
 

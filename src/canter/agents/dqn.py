@@ -9,9 +9,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from canter.agents.action_values import QModel
+from canter.agents.action_values import QModel, q_targets, row_of
 from canter.agents.needs import require_discrete
-from canter.agents.replaying import ReplayAgent, features_after
+from canter.agents.replaying import ReplayAgent
 from canter.core.actions import Action
 from canter.core.curves import Clock, Curve, Linear
 from canter.core.errors import SettingError
@@ -22,10 +22,9 @@ from canter.core.spec import Spec
 from canter.core.types import Metrics, Trajectory
 from canter.nets.layers import MLP
 from canter.nets.noisy import Perturbed, first_deviations
-from canter.ops.distributions import choose, joint_index
+from canter.ops.distributions import joint_index
 from canter.ops.gradient import blend
-from canter.ops.losses import project, regression
-from canter.ops.returns import at_times, n_step
+from canter.ops.losses import regression
 
 Epsilon = Annotated[float | Curve, Range(0, 1)] | None
 USUAL_EPSILON = Linear(1.0, 0.05, until=10_000)
@@ -114,31 +113,18 @@ class DQN(ReplayAgent):
             "epsilon": jnp.where(clock.step < self.warmup, 1.0, epsilon),
         }
 
-    def targets(self, model: QModel, target: QModel, batch: Trajectory) -> Array:
-        """Of each step's value, or of the probabilities of its atoms."""
-        reward, discount, last = n_step(batch, self.gamma, self.n_step)
-        chooser = model if self.double else target  # van Hasselt et al. 2016
-        features = features_after(chooser.q, batch, batch.memory[0], last)
-        best = chooser.policy(features, at_times(batch.next_obs, last), 0.0).best()
-        ahead = _of(target.outputs(features_after(target.q, batch, batch.memory[0], last)), best)
-        if not model.atoms:
-            return reward + discount * ahead[..., 0]
-        atoms = jnp.array(model.atoms)
-        return project(
-            atoms, reward[..., None] + discount[..., None] * atoms, jax.nn.softmax(ahead)
-        )
-
     def update(
         self, model: QModel, state: State, batch: Trajectory, key: Array, clock: Clock
     ) -> tuple[QModel, State, Metrics]:
         keys, batch = jax.random.split(key, 4), self.burnt_in(model, batch)
-        target = self.targets(model.drawn(keys[0]), state.target.drawn(keys[1]), batch)
+        old = state.target.drawn(keys[1])
+        target = q_targets(self, model.drawn(keys[0]) if self.double else old, old, batch)
         batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
         taken = joint_index(model.spec.actions, batch.action)
 
         def loss(model: QModel) -> tuple[Array, Metrics]:
             features, _ = model.q.unroll(batch.obs, batch.memory[0], batch.first)
-            outputs = _of(model.drawn(keys[2]).outputs(features), taken)
+            outputs = row_of(model.drawn(keys[2]).outputs(features), taken)
             q, metrics = model.expected(outputs), {}
             if model.atoms:
                 error = each = optax.kl_divergence(jax.nn.log_softmax(outputs), target)
@@ -192,8 +178,3 @@ class Rainbow(DQN):
     priority_exponent: Annotated[Share, FIXED] = 0.5
     n_step: Count = 3
     epsilon: Epsilon = None
-
-
-def _of(outputs: Array, action: Array) -> Array:
-    """One action's row of [..., action, atom]."""
-    return choose(outputs.swapaxes(-1, -2), action[..., None])

@@ -15,7 +15,7 @@ from canter.core.settings import FIXED, Count, Natural, Positive, Share, Weight
 from canter.core.spec import Spec
 from canter.core.types import PRIORITY, WEIGHT, Metrics, Schedule, Trajectory
 from canter.nets.network import Network
-from canter.ops.returns import at_times
+from canter.ops.returns import at_times, n_step
 
 
 class ReplayAgent(NeuralAgent):
@@ -81,3 +81,9 @@ def features_after(network: Network, batch: Trajectory, memory: Array, last: Arr
     """The features of the successor of each window's step `last`, from its first `memory`."""
     _, memories = network.unroll(batch.obs, memory, batch.first)
     return network.features(*at_times((batch.next_obs, memories), last))[0]
+
+
+def value_targets(agent: ReplayAgent, critic: Network, batch: Trajectory, memory: Array) -> Array:
+    """n-step returns, which end on a critic of states."""
+    reward, discount, last = n_step(batch, agent.gamma, agent.n_step)
+    return reward + discount * critic.head(features_after(critic, batch, memory, last))[..., 0]

@@ -4,12 +4,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from canter.agents.action_values import ActorAndQ, q_loss
+from canter.agents.action_values import SoftActorCritic, q_loss
 from canter.agents.needs import require_bounded
 from canter.agents.replaying import ReplayAgent, features_after
 from canter.core.actions import Action
@@ -19,20 +18,8 @@ from canter.core.settings import FIXED, Count, Positive, Share
 from canter.core.spec import Spec
 from canter.core.types import Metrics, Trajectory
 from canter.nets.network import Network, split_memory
-from canter.ops.distributions import Hybrid, Squash
 from canter.ops.gradient import Optimizer, blend
 from canter.ops.returns import n_step
-
-
-class SoftActorCritic(ActorAndQ):
-    """Its value is soft: it includes the entropy bonus of later steps."""
-
-    squash: Squash = eqx.field(static=True)
-
-    def distribution(self, features: Array) -> Hybrid:
-        mean, log_std = jnp.split(self.actor.head(features), 2, axis=-1)
-        log_std = jnp.clip(log_std, -20, 2)
-        return Hybrid(self.spec.actions, mean[..., :0], mean, log_std, self.squash)
 
 
 class State(NamedTuple):
@@ -107,7 +94,7 @@ class SAC(ReplayAgent):
         batch = self.burnt_in(model, batch)
         target = self.targets(model, state, batch, target_key)
         batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
-        actor_memory, critic_memory = split_memory(batch.memory[0], model.actor)
+        _, critic_memory = split_memory(batch.memory[0], model.actor)
         temperature = jnp.exp(state.log_temperature)
 
         critic_loss = partial(q_loss, self, batch, critic_memory, target)
@@ -115,16 +102,7 @@ class SAC(ReplayAgent):
         critic, critic_optimizer, fit = step(
             critic_loss, model.critic, state.critic_optimizer, clock, "critic"
         )
-        situation, _ = critic.unroll(batch.obs, critic_memory, batch.first)
-
-        def actor_loss(actor: Network) -> tuple[Array, Metrics]:
-            features, _ = actor.unroll(batch.obs, actor_memory, batch.first)
-            policy = replace(model, actor=actor).distribution(features)
-            action, log_prob = policy.sample_with_log_prob(actor_key)
-            q = critic.head(situation, action.continuous).min(-1)
-            loss = jnp.mean(temperature * log_prob - q)
-            return loss, {"actor_loss": loss, "entropy": -log_prob.mean()}
-
+        actor_loss = replace(model, critic=critic).actor_loss(batch, temperature, actor_key)
         actor, actor_optimizer, acting = step(
             actor_loss, model.actor, state.actor_optimizer, clock, "actor"
         )

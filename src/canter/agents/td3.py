@@ -1,4 +1,4 @@
-"""Twin delayed deterministic policy gradients (Fujimoto et al. 2018), and DDPG as their preset."""
+"""Twin delayed policy gradients (Fujimoto et al. 2018), with DDPG and TD3+BC as presets."""
 
 import math
 from dataclasses import replace
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from canter.agents.action_values import ActorAndQ, q_loss
+from canter.agents.logged import OfflineAgent
 from canter.agents.needs import require_bounded
 from canter.agents.replaying import ReplayAgent, features_after
 from canter.core.actions import Action
@@ -64,6 +65,7 @@ class TD3(ReplayAgent):
     target_clip: Weight = 0.5
     tau: Share = 0.005
     action_penalty: Weight = 0.0  # of the mean squared action
+    alpha: Weight | None = None  # if set, the actor also clones, and this is the weight of values
 
     noise: Noise = "gaussian"
     noise_std: Scheduled = 0.1  # for parameter noise, the change in actions that it aims for
@@ -144,7 +146,11 @@ class TD3(ReplayAgent):
                 critic.unroll(batch.obs, critic_memory, batch.first),
             )
             q = critic.with_head(critic.heads[0]).head(situation, action)
-            loss = self.action_penalty * jnp.mean(action**2) - q.mean()
+            gain = q.mean()
+            if self.alpha is not None:  # Fujimoto and Gu 2021, eqs. 3 and 5
+                weight = self.alpha / jax.lax.stop_gradient(jnp.abs(q).mean() + 1e-8)
+                gain = weight * gain - jnp.mean((action - batch.action.continuous) ** 2)
+            loss = self.action_penalty * jnp.mean(action**2) - gain
             return loss, {"actor_loss": jnp.float32(loss)}
 
         def improve(carry: Any) -> Any:
@@ -191,3 +197,12 @@ class DDPG(TD3):
     policy_delay: Count = 1
     target_noise: Weight = 0.0
     noise: Noise = "ou"
+
+
+class TD3BC(OfflineAgent, TD3):
+    """Offline, for bounded continuous actions. TD3 whose actor stays near the logged actions."""
+
+    search_space: ClassVar[dict[str, Any]] = ReplayAgent.search_space | {"alpha": "log(1, 100)"}
+
+    alpha: Weight | None = 2.5
+    tau: Share = 0.01

@@ -123,7 +123,7 @@ class Evaluator:
                 results[lane].append(((returns[lane], lengths[lane], success), tally[lane].copy()))
                 owed[lane] -= 1
             if lengths.max() > LONGEST:
-                raise _endless()
+                raise endless()
             obs, first = step.obs, step.first
         return list(zip(*(episode for lane in results for episode in lane), strict=True))
 
@@ -142,9 +142,9 @@ class Evaluator:
                 lambda x, w: game(jax.tree.unflatten(structure, x), w), device, leaves, self._words
             )
             self._programs[kind] = play.compile().result()
-        results, endless, stuck = self._programs[kind](leaves, self._words)
-        if endless:
-            raise _endless()
+        results, too_long, stuck = self._programs[kind](leaves, self._words)
+        if too_long:
+            raise endless()
         if stuck or not np.isfinite(np.asarray(results[0])[:, 0]).all():
             fault = NO_LEGAL_ACTION if stuck else "a reward is NaN or infinite"
             raise EnvError(f"In evaluation, {fault}. Fix the environment.")
@@ -209,5 +209,5 @@ class Game(NamedTuple):
         return loop[3], too_long(loop), loop[4]
 
 
-def _endless() -> EnvError:
+def endless() -> EnvError:
     return EnvError(f"An episode has not ended after {LONGEST:,} steps. Set a time_limit.")

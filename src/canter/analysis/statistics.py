@@ -23,13 +23,18 @@ class Estimate(NamedTuple):
 
 def mean_of(values: ArrayLike) -> Estimate:
     """With Student's interval. One value says nothing of its spread, so its interval is endless."""
-    from scipy.special import stdtrit
-
     values = np.asarray(values, float)
     mean, reach = float(values.mean()), math.inf
     if len(values) > 1:
-        reach = float(stdtrit(len(values) - 1, 0.975) * values.std(ddof=1)) / len(values) ** 0.5
+        reach = student_reach(len(values) - 1) * float(values.std(ddof=1)) / len(values) ** 0.5
     return Estimate(mean, mean - reach, mean + reach)
+
+
+def student_reach(freedom: int) -> float:
+    """The standard errors from the middle of an interval to its ends."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 0.975))
 
 
 def share_of(flags: ArrayLike) -> Estimate:
@@ -85,3 +90,38 @@ def _bootstrap(
         return Estimate(found, -math.inf, math.inf)
     resampled = statistic([random.choice(values, (RESAMPLES, len(values))) for values in arrays])
     return Estimate(found, *np.quantile(resampled, [0.025, 0.975]).tolist())
+
+
+class Sums:
+    """Weighted means of a stream of rows, with studentised bootstrap intervals.
+
+    Those suit skewed values better than percentiles do. Beyond `GROUPS` rows, what is resampled
+    is the sums of equal random groups of them, so memory stays bounded.
+    """
+
+    GROUPS = 1024
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names, self._rows = names, 0
+        self._sums, self._random = np.zeros((1 + len(names), self.GROUPS)), np.random.default_rng(0)
+
+    def add(self, weight: np.ndarray, *columns: np.ndarray) -> None:
+        group = self._random.permutation(self._rows + np.arange(len(weight))) % self.GROUPS
+        self._sums += [np.bincount(group, weight * x, self.GROUPS) for x in (1, *columns)]
+        self._rows += len(weight)
+
+    @np.errstate(divide="ignore", over="ignore", invalid="ignore")
+    def estimates(self) -> dict[str, Estimate]:
+        size = min(self._rows, self.GROUPS)
+        weight, sums = self._sums[0, :size], self._sums[1:, :size]
+        means = sums.sum(1) / weight.sum()
+        residuals = (sums - means[:, None] * weight).T
+        spread = np.sqrt((residuals**2).sum(0))
+        drawn = np.random.default_rng(0).multinomial(size, np.full(size, 1 / size), RESAMPLES)
+        shift = drawn @ (residuals := np.nan_to_num(residuals / spread))
+        t = np.sort(shift / np.sqrt(np.maximum(drawn @ residuals**2 - shift**2 / size, 0)), axis=0)
+        reach = t[[-RESAMPLES // 40, RESAMPLES // 40 - 1]] * spread / weight.sum()
+        ends = means - np.where(spread <= 1e-12 * np.abs(sums).sum(1), 0, reach)
+        ends = ends if size > 1 else np.array([[-math.inf], [math.inf]]) + 0 * means
+        rows = zip(self._names, means.tolist(), *ends.tolist(), strict=True)
+        return {name: Estimate(*row) for name, *row in rows}

@@ -26,6 +26,8 @@ def settings_of(args: Namespace, *flags: str) -> dict[str, Any]:
     for name, value in pairs_of("--set", args.set, "gamma=0.98"):
         (name,) = flatten({name: value})
         settings[name] = literal(value) if name.startswith("env_kwargs.") else value
+    for role, name in pairs_of("--column", getattr(args, "column", None) or (), "reward=profit"):
+        settings[f"columns.{role}"] = name
     given = {flag: getattr(args, flag) for flag in flags if getattr(args, flag) is not None}
     for name in given.keys() & settings.keys():
         raise SettingError(f"{name} is set twice, by its flag and by --set. Keep one.")

@@ -26,6 +26,7 @@ from canter.presets import presets
 from canter.run import Interrupted, Run, Runs
 from canter.tuning import search
 
+SCORES = "eval_", "ope_", "validation_"
 STOPS = {
     "target": "at its target (to go on, resume with another stop_at)",
     "plateau": "on a plateau (to go on, resume with more patience)",
@@ -33,7 +34,7 @@ STOPS = {
 
 
 def train(args: Namespace) -> Result:
-    flags = "steps num_envs seed seeds out backend device addons config preset method env"
+    flags = "steps num_envs seed seeds out backend device addons config preset method env data"
     return _trained(lambda: api.train(**settings_of(args, *flags.split())))
 
 
@@ -43,7 +44,7 @@ def study(args: Namespace) -> Result:
 
 
 def tune(args: Namespace) -> Result:
-    flags = "method env space trials seeds steps out addons config"
+    flags = "method env space trials seeds steps out addons config data"
     settings = settings_of(args, *flags.split())
     if args.search:
         if args.space:
@@ -54,7 +55,7 @@ def tune(args: Namespace) -> Result:
 
 def resume(args: Namespace) -> Result:
     return _trained(
-        lambda: api.resume(args.run, trust=args.trust, **settings_of(args, "steps", "env"))
+        lambda: api.resume(args.run, trust=args.trust, **settings_of(args, "steps", "env", "data"))
     )
 
 
@@ -82,6 +83,7 @@ def _trained(work: Callable[[], Run | Runs | studies.Study | search.Search]) -> 
         | {"parameters": run.policy.parameters}
         | {"return_mean": [{}, *run.metrics][-1].get("return_mean")}
         | _last_evaluation(run)
+        | ({"data": run.log} if run.log else {})
         for run in runs
     ]
     data = each[-1] | {"out": str(result.path), "interrupted": stopped}
@@ -104,14 +106,21 @@ def _trained(work: Callable[[], Run | Runs | studies.Study | search.Search]) -> 
             for one in each
             if one["stopped"]
         ),
-        f"Saved in {path}. {onward}",
+        *(
+            f"Seed {one['seed']} repeats {one['validation_accuracy']:.1%} of held-out actions."
+            for one in each
+            if "validation_accuracy" in one
+        ),
     ]
+    if data["runner"] == "offline" and not stopped:
+        onward = f"Next: canter ope {shlex.quote(str(from_here(runs[0].path)))} --data FILE"
+    lines.append(f"Saved in {path}. {onward}")
     return data, "\n".join(lines), 130 if stopped else 0
 
 
 def _last_evaluation(run: Run) -> dict[str, float]:
     """That of the final policy, if there is one."""
-    return {name: x for name, x in [{}, *run.metrics][-1].items() if name.startswith("eval_")}
+    return {name: x for name, x in [{}, *run.metrics][-1].items() if name.startswith(SCORES)}
 
 
 def catalogue(args: Namespace) -> Result:
@@ -188,6 +197,8 @@ COMMANDS = {
     "study": study,
     "resume": resume,
     "eval": evaluate,
+    "ope": tools.ope,
+    "record": tools.record,
     "export": tools.export,
     "play": tools.play,
     "tune": tune,

@@ -50,15 +50,20 @@ def build_parser() -> Parser:
                 metavar="NAME=VALUE",
                 help="change a setting; env.NAME goes to the environment",
             )
-        if name in ("resume", "eval", "export"):
+        if name in ("resume", "eval", "export", "ope"):
             sub.add_argument("run", metavar="RUN", help="a run's folder")
-        if name in ("resume", "eval", "play"):
+        if name in ("resume", "eval", "play", "record"):
             sub.add_argument("--env", help=f"in place of the run's own: {ENV_HELP}")
-        if name in ("resume", "eval", "export", "play", "report"):
+        if name in ("resume", "eval", "export", "play", "report", "ope", "record"):
             sub.add_argument("--trust", action="store_true", help="import code that the run names")
-        if name in ("eval", "export", "play"):
+        if name in ("eval", "export", "play", "ope", "record"):
             sub.add_argument("--best", action="store_true", help="the best policy, not the last")
-        if name in ("eval", "play"):
+        if name in ("train", "resume", "tune", "ope"):
+            about = "a log: CSV, TSV, JSON Lines, Parquet, .npz, HDF5 or Minari; may be repeated"
+            sub.add_argument("--data", action="append", metavar="FILE", help=about)
+            about = "your name for a column of the log, as in reward=profit or obs=price,stock"
+            sub.add_argument("--column", action="append", metavar="ROLE=NAME", help=about)
+        if name in ("eval", "play", "record"):
             either: dict[str, Any] = {"dest": "greedy", "default": None}
             sub.add_argument("--sample", action="store_false", help="sampled actions", **either)
             usual = "the default, but on games with levels"
@@ -66,10 +71,10 @@ def build_parser() -> Parser:
             sub.add_argument("--backend", metavar="B", help="native, gymnasium or envpool")
         return sub.add_argument
 
-    add = command("train", "Train a method on an environment.")
+    add = command("train", "Train a method on an environment, or on a log.")
     add("method", nargs="?", metavar="METHOD", help="such as ppo (see list), or module:Class")
     add("env", nargs="?", metavar="ENV", help=ENV_HELP)
-    add("--steps", metavar="N", help="environment steps, over all environments")
+    add("--steps", metavar="N", help="environment steps, over all environments; offline, updates")
     add("--num-envs", metavar="N", help="environments that run side by side")
     add("--seed", metavar="S", help="default: 0")
     add("--seeds", metavar="K", help="train K seeds from S on, each in its own folder")
@@ -111,6 +116,21 @@ def build_parser() -> Parser:
     about = "score at each value of an argument of the environment: g=2,10 or g=FIRST:LAST:COUNT"
     add("--sweep", metavar="NAME=VALUES", help=about, **many)
     add("--csv", metavar="FILE", help="also write the scores as a table")
+
+    add = command("ope", "Estimate a policy's return from a log, with no environment.")
+    add("--gamma", metavar="G", help="default: 1, for no discount")
+    add("--sample", action="store_true", help="judge sampled actions, not greedy ones")
+    add("--held-out", action="store_true", help="use only the episodes that training left out")
+
+    add = command("record", "Write a log of a policy's steps, with their probabilities.")
+    add("source", metavar="RUN|ENV", help="a run; or an environment, for random actions")
+    about = "FILE.parquet, FILE.npz, or a folder named like mine-v0 for a Minari data set"
+    add("--out", metavar="FILE", required=True, help=about)
+    add("--episodes", metavar="N", help="default: 100")
+    add("--steps", metavar="N", help="in place of whole episodes")
+    add("--epsilon", metavar="E", help="the share of uniformly random actions; default: 0")
+    add("--noise-std", metavar="S", help="of noise on continuous actions, scaled to [-1, 1]")
+    add("--seed", metavar="S", help="default: 0")
 
     add = command("export", "Write a policy as ONNX, checked under onnxruntime.", False)
     add("file", metavar="FILE.onnx")

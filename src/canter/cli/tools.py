@@ -6,6 +6,7 @@ from typing import Any
 
 import canter.api as api
 from canter.cli.arguments import Result, from_here, settings_of
+from canter.core.errors import SettingError
 from canter.reports.writing import report as write_report
 
 
@@ -31,6 +32,32 @@ def play(args: Namespace) -> Result:
     lines += [f"Wrote {file}." for file in (args.out, args.plot) if file]
     data = {"out": args.out, "mean": mean, "episodes": [episode.to_json() for episode in episodes]}
     return data, "\n".join(lines), 0
+
+
+def ope(args: Namespace) -> Result:
+    if not args.data:
+        raise SettingError("ope needs a log. Give one with --data FILE.")
+    settings = settings_of(args, "data", "gamma")
+    names = [name for name in settings if name.startswith("columns.")]
+    columns = {name.removeprefix("columns."): settings.pop(name) for name in names}
+    how = {"best": args.best, "trust": args.trust, "held_out": args.held_out, "progress": True}
+    settings = {"deterministic": not args.sample, **how, **settings}
+    found = api.ope(args.run, columns=columns, **settings)
+    return found.to_json(), str(found), 0
+
+
+def record(args: Namespace) -> Result:
+    flags = "env out episodes steps seed epsilon noise_std backend"
+    how = {"best": args.best, "trust": args.trust, "deterministic": args.greedy}
+    found = api.record(args.source, **how | settings_of(args, *flags.split()))
+    lines = [
+        f"Wrote {found.steps:,} steps in {found.episodes:,} episodes to {args.out}. "
+        f"Their mean return is {found.mean_return:.6g}."
+    ]
+    if not found.has_probabilities:
+        lines.append("Greedy continuous actions have no action_prob. Use --noise-std or --sample.")
+    names = "steps", "episodes", "mean_return", "has_probabilities"
+    return {"out": args.out} | {n: getattr(found, n) for n in names}, "\n".join(lines), 0
 
 
 def report(args: Namespace) -> Result:

@@ -8,7 +8,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from canter.core.errors import SettingError
-from canter.core.spaces import Path, assemble, choices, simple_spaces
+from canter.core.spaces import Path, assemble, choices, pick, simple_spaces
 
 HUGE = 1e30  # a bound this large, such as float32's maximum, means no bound
 
@@ -52,20 +52,36 @@ class Actions:
         self.sizes = tuple(sizes)  # the number of options of each discrete choice
         self.dimensions = len(low)
         self.low, self.high = low, high
-        self.bounded = np.isfinite(low) & np.isfinite(high)
+        self.bounded, self.whole = np.isfinite(low) & np.isfinite(high), pad > 0
         with np.errstate(invalid="ignore"):
             self._centre = np.where(self.bounded, low / 2 + high / 2, np.clip(0, low, high))
-            self._scale = np.where(self.bounded, high / 2 - low / 2 + pad, 1.0)
+            self.scale = np.where(self.bounded, high / 2 - low / 2 + pad, 1.0)
 
     def zeros(self, *lead: int) -> Action:
         discrete = np.zeros((*lead, len(self.sizes)), np.int32)
         return Action(discrete, np.zeros((*lead, self.dimensions), np.float32))
 
+    def scaled(self, numbers: Any) -> Any:
+        """Numbers in the environment's units, as methods see them."""
+        return (numbers - self._centre) / np.where(self.scale > 0, self.scale, 1)
+
+    def encode(self, raw: Any) -> Action:
+        """The inverse of `decode`, for a batch. What lies outside the space stays outside it."""
+        rows = len(pick(raw, next(iter(self._parts))))
+        discrete, numbers = self.zeros(rows).discrete, np.zeros((rows, self.dimensions))
+        for path, (shape, dtype, columns, start) in self._parts.items():
+            values = pick(raw, path).reshape(rows, math.prod(shape))
+            if start is None:
+                numbers[:, columns] = values.astype(dtype)
+            else:
+                discrete[:, columns] = values - start.ravel()
+        return Action(discrete, self.scaled(numbers).astype(np.float32))
+
     def decode(self, action: Action, xp: Any = np) -> Any:
         """The env-ready form of an action, or of a batch of them. `xp` is NumPy or JAX's."""
         lead = action.discrete.shape[:-1]
         if self.dimensions:
-            numbers = self._centre + self._scale * action.continuous
+            numbers = self._centre + self.scale * action.continuous
             numbers = xp.minimum(xp.maximum(numbers, self.low), self.high)
 
         decoded = {}

@@ -53,11 +53,18 @@ class Agent(Settings):
 
     usual_envs: ClassVar[int] = 1  # how many to run, of a kind that is free to copy
     search_space: ClassVar[dict[str, Any]] = {}  # what `tune` tries, unless it is told
+    offline: ClassVar[bool] = False  # whether it is made for logs, and plays only when asked to
+    improves: ClassVar[bool] = True  # whether it learns from rewards
 
     gamma: Share = 0.99
     action_range: Annotated[tuple[float, float] | None, FIXED] = None  # for unbounded actions
     image_layout: Annotated[Literal[None, "hwc", "chw"], FIXED] = None  # if a shape does not tell
     log_norms: bool = False  # of each layer's weights and gradient
+
+    @property
+    def own_addons(self) -> tuple[str, ...]:
+        """Add-ons that come with these settings, as they are written after --with."""
+        return ()
 
     def spec(self, observation_space: Space, action_space: Space, **facts: Any) -> Spec:
         """A task as these settings read it."""
@@ -137,6 +144,12 @@ class Addon(Settings):
     needs_goals: ClassVar[bool] = False
 
     warmup: Natural = 0  # steps in which only the statistics learn
+
+    @property
+    def needs_play(self) -> bool:
+        """Whether it changes steps on their way into or out of a replay, which a log bypasses."""
+        kind = type(self)
+        return kind.record is not Addon.record or kind.resample is not Addon.resample
 
     def check(self, spec: Spec, schedule: Schedule, addons: tuple["Addon", ...]) -> None:
         """Raise SettingError if it cannot work on this task, or with this method or add-ons."""

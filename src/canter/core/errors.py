@@ -16,6 +16,10 @@ class EnvError(CanterError, ValueError):
     """An environment returned something that breaks its own spaces, or is not a number."""
 
 
+class DataError(CanterError, ValueError):
+    """A log cannot be read, has a bad cell, or does not fit its task."""
+
+
 class StorageError(CanterError):
     """A run's file is missing, damaged or in use, or cannot be written."""
 

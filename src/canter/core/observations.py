@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from canter.core.errors import EnvError, SettingError, unknown
-from canter.core.spaces import Path, Simple, choices, pick, simple_spaces
+from canter.core.spaces import Path, Simple, choices, dotted, pick, simple_spaces
 
 MASK = "action_mask"
 Observation = dict[str, Any]
@@ -87,6 +87,11 @@ class Observations:
         parts = (part for part in self._parts if part.field.name in raw)
         return {part.field.name: part.encode(raw[part.field.name]) for part in parts}
 
+    def decode_fields(self, obs: Observation) -> Observation:
+        """The inverse of `encode_fields`, in the types of the space."""
+        parts = ((part, obs[part.field.name].astype(part.space.dtype)) for part in self._parts)
+        return {p.field.name: x if p.start is None else x + p.start for p, x in parts}
+
     def encode(self, raw: Any, rows: int | None, optional: tuple[str, ...] = ()) -> Observation:
         """Check and copy a batch of `rows` observations, or a single one if `rows` is None.
 
@@ -146,7 +151,7 @@ class _Part:
     def __init__(self, path: Path, space: Simple) -> None:
         self.path, self.space = path, space
         self.whole = np.dtype(space.dtype).kind != "f"
-        name, shape = ".".join(map(str, path)) or "obs", tuple(space.shape or ())
+        name, shape = dotted(path) or "obs", tuple(space.shape or ())
         options = choices(space)
         self.start = None
         if path[:1] == (MASK,):

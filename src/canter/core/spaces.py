@@ -39,6 +39,10 @@ def assemble(space: Space, leaf: Callable[[Path], Any], path: Path = ()) -> Any:
     return leaf(path)
 
 
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
 def pick(value: Any, path: Path) -> Any:
     for key in path:
         value = value[key]
@@ -66,6 +70,27 @@ def choices(space: Simple) -> tuple[np.ndarray, np.ndarray] | None:
     if isinstance(space, MultiBinary) or space.dtype == bool:
         return np.full(space.shape, 2), np.zeros(space.shape, np.int8)
     return None
+
+
+def bounds(space: Simple) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest value of each element."""
+    if options := choices(space):
+        return options[1], options[1] + options[0] - 1
+    assert isinstance(space, Box)
+    return space.low, space.high
+
+
+def lies_within(inner: Space, outer: Space) -> bool:
+    """Whether `outer` has the same parts, and takes each value of `inner`."""
+
+    def fits(mine: Simple, its: Simple) -> bool:
+        if mine.shape != its.shape or (choices(mine) is None) != (choices(its) is None):
+            return False
+        (low, high), (floor, ceiling) = bounds(mine), bounds(its)
+        return bool((low >= floor).all() and (high <= ceiling).all())
+
+    mine, its = dict(simple_spaces(inner)), dict(simple_spaces(outer))
+    return mine.keys() == its.keys() and all(fits(mine[path], its[path]) for path in mine)
 
 
 def space_to_json(space: Space) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from canter.core.actions import Actions
 from canter.core.errors import SettingError
 from canter.core.images import Image
 from canter.core.observations import Observation, Observations
-from canter.core.spaces import space_from_json, space_to_json
+from canter.core.spaces import lies_within, space_from_json, space_to_json
+
+FROM_LOG = {"spaces": "log"}  # the origin of spaces that only a log's values suggest
 
 
 class Spec:
@@ -54,6 +56,9 @@ class Spec:
                 f"The action mask has {flags} entries, but {action_space} has {sum(sizes)} "
                 "discrete options. Give one entry for each option of each choice, in order."
             )
+
+    def __str__(self) -> str:
+        return " ".join(f"observations {self.obs.space}, actions {self.actions.space}".split())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Spec) and self._text == other._text
@@ -110,11 +115,20 @@ class Spec:
         facts = data.get("image_layouts"), data.get("overlay", (0, 0)), data.get("origin")
         return cls(spaces[0], spaces[1], data["stack"], data["action_range"], *facts)
 
+    def with_actions(self, space: Space) -> Self:
+        return self.from_json(self.to_json() | {"action_space": space_to_json(space)})
+
     def require_fit(self, observation_space: Space, action_space: Space) -> None:
-        """Refuse an environment on which a policy for this task would mean something else."""
+        """Refuse an environment on which a policy for this task would mean something else.
+
+        A log may show only a part of the actions that there are.
+        """
         found = Observations(observation_space)
         same_fields = set(found.fields) == set(self.obs.fields) and found.starts == self.obs.starts
-        if not same_fields or space_to_json(action_space) != space_to_json(self.actions.space):
+        same_actions = space_to_json(action_space) == space_to_json(self.actions.space) or (
+            self.origin == FROM_LOG and lies_within(self.actions.space, action_space)
+        )
+        if not (same_fields and same_actions):
             spaces = (self.obs.space, self.actions.space, observation_space, action_space)
             mine, my_actions, its, its_actions = (" ".join(str(s).split()) for s in spaces)
             raise SettingError(

@@ -1,9 +1,18 @@
-"""Pytrees as named arrays, which is how they are stored and copied between runs."""
+"""Pytrees as batches of rows, and as named arrays, which is how they are stored."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+
+
+def rows_of(tree: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[rows], tree)
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *rows: np.concatenate(rows), *parts) if parts[1:] else parts[0]
 
 
 def named(tree: Any) -> dict[str, Any]:

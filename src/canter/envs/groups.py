@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import jax
 import numpy as np
 
 from canter.core.env import HostEnv, HostStep
 from canter.core.errors import EnvError, SettingError, SimulatorError
 from canter.core.observations import Observation
 from canter.core.seeds import derive_seed
+from canter.core.trees import joined, rows_of
 
 
 class Groups(HostEnv):
@@ -81,11 +81,7 @@ class Groups(HostEnv):
 
 
 def part_of(batch: Any, group: int, size: int) -> Any:
-    return jax.tree.map(lambda rows: rows[group * size : (group + 1) * size], batch)
-
-
-def joined(parts: Sequence[Any]) -> Any:
-    return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
+    return rows_of(batch, slice(group * size, (group + 1) * size))
 
 
 def joined_steps(steps: Sequence[HostStep]) -> HostStep:

@@ -155,37 +155,39 @@ class EpsilonGreedy:
 
     def with_noise(self, noise: Array) -> Action:
         """The sample that the first column of standard normal `noise` stands for."""
-        return self._action(_quantile(self._joint(), noise[..., 0]))
+        return self._action(_quantile(self.joint(), noise[..., 0]))
 
     def probabilities(self) -> Array:
         """Of each option of each choice, side by side."""
-        joint = self._joint().reshape(*self.q.shape[:-1], *self._sizes)
+        joint = self.joint().reshape(*self.q.shape[:-1], *self._sizes)
         axes = range(-len(self._sizes), 0)
         return jnp.concatenate([joint.sum([a for a in axes if a != kept]) for kept in axes], -1)
 
     def probability_of(self, action: Action) -> Array:
-        return choose(self._joint(), joint_index(self.actions, action))
+        return choose(self.joint(), joint_index(self.actions, action))
 
     def averaged(self) -> "EpsilonGreedy":
         """Over the first axis: the mean value of each action."""
         return replace(self, q=self.q.mean(0), mask=None if self.mask is None else self.mask[0])
 
-    @property
-    def _sizes(self) -> tuple[int, ...]:
-        return self.actions.sizes
+    def joint(self) -> Array:
+        """The probability of each joint action."""
+        legal = self.legal(jnp.ones_like(self.q), 0)
+        best = jax.nn.one_hot(self.best(), self.q.shape[-1])
+        return (1 - self.epsilon) * best + self.epsilon * legal / legal.sum(-1, keepdims=True)
 
-    def _legal(self, values: Array, otherwise: float) -> Array:
+    def legal(self, values: Array, otherwise: float) -> Array:
+        """`values` of the joint actions, with `otherwise` for those that the mask forbids."""
         if self.mask is None:
             return values
         return jnp.where(self.mask[..., _options_of(self._sizes)].all(-1), values, otherwise)
 
-    def _legal_best(self, scores: Array) -> Array:
-        return _best(self._legal(scores, -jnp.inf))
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        return self.actions.sizes
 
-    def _joint(self) -> Array:
-        legal = self._legal(jnp.ones_like(self.q), 0)
-        best = jax.nn.one_hot(self.best(), self.q.shape[-1])
-        return (1 - self.epsilon) * best + self.epsilon * legal / legal.sum(-1, keepdims=True)
+    def _legal_best(self, scores: Array) -> Array:
+        return _best(self.legal(scores, -jnp.inf))
 
     def _action(self, index: Array) -> Action:
         discrete = jnp.stack(jnp.unravel_index(index, self._sizes), axis=-1)
@@ -194,6 +196,8 @@ class EpsilonGreedy:
 
 def joint_index(actions: Actions, action: Action) -> Array:
     """The place of a discrete action among all combinations of its choices."""
+    if not actions.sizes:
+        return jnp.zeros(action.discrete.shape[:-1], jnp.int32)
     return jnp.ravel_multi_index(jnp.unstack(action.discrete, axis=-1), actions.sizes, "clip")
 
 

@@ -94,6 +94,21 @@ def at_times(tree: Any, times: Array) -> Any:
     return jax.tree.map(lambda leaf: leaf[times, jnp.arange(times.shape[1])], tree)
 
 
+def along_episodes(
+    step: Callable[[Any, Array], tuple[Any, Array]], steps: Any, memory: Array
+) -> tuple[Any, Array]:
+    """`step(rows, memory)` over a flat run of steps, and the memory after the last of them."""
+    if not len(memory):
+        return step(steps, jnp.zeros((len(steps.first), 0)))[0], memory
+
+    def one(memory: Array, row: Any) -> tuple[Array, Any]:
+        batch = jax.tree.map(lambda leaf: leaf[None], (row, jnp.where(row.first, 0.0, memory)))
+        found, memory = jax.tree.map(lambda leaf: leaf[0], step(*batch))
+        return memory, found
+
+    return jax.lax.scan(one, memory, steps)[::-1]
+
+
 def running_sum(carried: Array, reward: Array, first: Array, gamma: float = 1.0) -> Array:
     """The discounted sum of each episode's rewards so far, going on from `carried`."""
 

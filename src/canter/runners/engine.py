@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
@@ -179,12 +179,8 @@ class Engine:
     def learn(
         self, state: State, tally: Tally, rollout: Trajectory, seeds: Array, iteration: Array
     ) -> tuple[State, Tally]:
-        policy, plan, ring = state.policy, self.schedule, self.ring
-        clock, stats, carries = self.clock(iteration), dict(policy.stats), dict(state.carries)
-        addons = {type(addon).__name__: addon for addon in self.addons}
-        for name, addon in addons.items():
-            carries[name], rollout = addon.record(carries[name], rollout)
-        replay = ring.add(state.replay, rollout, plan.window) if ring and state.replay else None
+        (state, rollout), clock = self._stored(state, rollout), self.clock(iteration)
+        replay = state.replay
 
         def update(index: Any, carry: tuple[Any, Any, Any, Tally]) -> tuple[Any, Any, Any, Tally]:
             model, learner, priorities, tally = carry
@@ -192,9 +188,7 @@ class Engine:
             batch, leaves = rollout, None
             if replay:
                 batch, leaves = self._sample(replay, priorities, key, index == 0, clock)
-            batch = _as_seen(policy, batch, key("sample"))
-            for name, addon in addons.items():
-                batch = addon.relabel(policy.stats[name], batch)
+            batch = self._as_seen(state.policy, batch, key("sample"))
             model, learner, metrics = self.agent.update(model, learner, batch, key("update"), clock)
             if priorities:
                 exponent, _ = self.agent.priority_exponents(clock)
@@ -202,22 +196,68 @@ class Engine:
             return model, learner, priorities, self._counted(tally, metrics)
 
         due = self._updates_due(iteration)
-        carry = policy.model, state.learner, replay and replay.priorities, tally
+        carry = state.policy.model, state.learner, replay and replay.priorities, tally
         # A loop of no rounds stays a loop under vmap, where a cond would run both its branches.
         carry = (
             update(0, carry) if isinstance(due, int) else jax.lax.fori_loop(0, due, update, carry)
         )
         model, learner, priorities, tally = carry
-        replay = replay._replace(priorities=priorities) if replay else None
-
+        state = state._replace(replay=replay._replace(priorities=priorities) if replay else None)
         # Statistics move last, so that the method learned under the ones that it acted under.
-        for name, addon in addons.items():
+        return self._moved(self._noticed(state, rollout), model, learner, tally, clock)
+
+    def study(
+        self, state: State, tally: Tally, batch: Trajectory, seeds: Array, iteration: Array
+    ) -> tuple[State, Tally]:
+        """One update, on a batch from a log."""
+        clock, key = self.clock(iteration), partial(key_for, seeds, iteration=iteration)
+        batch = self._as_seen(state.policy, batch, key("sample"))
+        model, learner, metrics = self.agent.update(
+            state.policy.model, state.learner, batch, key("update"), clock
+        )
+        return self._moved(state, model, learner, self._counted(tally, metrics), clock)
+
+    def absorb(self, state: State, rollout: Trajectory) -> State:
+        """All that `learn` does with experience, but for the method's updates."""
+        return self._noticed(*self._stored(state, rollout))
+
+    def _stored(self, state: State, rollout: Trajectory) -> tuple[State, Trajectory]:
+        carries, replay, ring = dict(state.carries), state.replay, self.ring
+        for name, addon in self._by_name.items():
+            carries[name], rollout = addon.record(carries[name], rollout)
+        replay = ring.add(replay, rollout, self.schedule.window) if ring and replay else None
+        return state._replace(carries=carries, replay=replay), rollout
+
+    def _noticed(self, state: State, rollout: Trajectory) -> State:
+        stats, carries = dict(state.policy.stats), dict(state.carries)
+        for name, addon in self._by_name.items():
             stats[name], carries[name] = addon.update(
                 stats[name], carries[name], rollout, self.agent
             )
+        return state._replace(policy=replace(state.policy, stats=stats), carries=carries)
+
+    def _moved(
+        self, state: State, model: Any, learner: Any, tally: Tally, clock: Clock
+    ) -> tuple[State, Tally]:
         norms = layer_norms("weight", model) if self.agent.log_norms else {}
         tally = tally._replace(gauges=self._slots("gauges", self.agent.gauges(clock) | norms))
-        return State(PurePolicy(model, stats, policy.addons), learner, carries, replay), tally
+        return state._replace(policy=replace(state.policy, model=model), learner=learner), tally
+
+    def _as_seen(self, policy: PurePolicy, batch: Trajectory, key: Array) -> Trajectory:
+        """A rollout is seen under the noise that it was acted under, and a replay under new."""
+        obs, next_obs = policy.see(batch.obs), policy.see(batch.next_obs)
+        if takes_noise(policy):
+            fresh = draw_noise(key, key, (2, *batch.reward.shape))
+            noise, next_noise = [batch.extras[NOISE]] * 2 if NOISE in batch.extras else fresh
+            obs, next_obs = obs | {NOISE: noise}, next_obs | {NOISE: next_noise}
+        batch = batch._replace(obs=obs, next_obs=next_obs)
+        for name, addon in self._by_name.items():
+            batch = addon.relabel(policy.stats[name], batch)
+        return batch
+
+    @property
+    def _by_name(self) -> dict[str, Addon]:
+        return {type(addon).__name__: addon for addon in self.addons}
 
     def _sample(
         self, replay: Replay, priorities: Any, key: Callable[[str], Array], first: Any, clock: Clock
@@ -280,13 +320,3 @@ class Engine:
         self.names[kind] = list(values)
         means = jnp.array([jnp.mean(value) for value in values.values()], jnp.float32)
         return jnp.pad(means, (0, most - len(values)))
-
-
-def _as_seen(policy: PurePolicy, batch: Trajectory, key: Array) -> Trajectory:
-    """A rollout is seen under the noise that it was acted under, and a replay under new noise."""
-    obs, next_obs = policy.see(batch.obs), policy.see(batch.next_obs)
-    if takes_noise(policy):
-        fresh = draw_noise(key, key, (2, *batch.reward.shape))
-        noise, next_noise = [batch.extras[NOISE]] * 2 if NOISE in batch.extras else fresh
-        obs, next_obs = obs | {NOISE: noise}, next_obs | {NOISE: next_noise}
-    return batch._replace(obs=obs, next_obs=next_obs)

@@ -187,6 +187,14 @@ class FusedRunner(Runner):
         # The method's floats are arguments, so that runs which differ in them share a program.
         self._knobs = [np.float32(x) for x in jax.tree.leaves((engine.agent, engine.total_steps))]
 
+    @property  # type: ignore[override]
+    def state(self) -> State:
+        return jax.tree.unflatten(self._structure, self._leaves).state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._leaves = (leaves := jax.tree.leaves(state)) + self._leaves[len(leaves) :]
+
     def start(self, weights: Arrays) -> None:
         first = self._trace_begin(weights)
         # Some floats shape the first state, so that program is shared only if it is the same.
@@ -238,8 +246,8 @@ class FusedRunner(Runner):
         return dict(zip(self._names, self._one(self._leaves, member), strict=True))
 
     def policy(self, member: int) -> Policy:
-        policy = jax.tree.unflatten(self._structure, self._leaves).state.policy
-        return Policy(self._one(policy, member), self.engine.spec, self._seed_list[member])
+        policy = self._one(self.state.policy, member)
+        return Policy(policy, self.engine.spec, self._seed_list[member])
 
     def _one(self, tree: Any, member: int) -> Any:
         return jax.tree.map(lambda x: np.asarray(x)[member, ...], tree) if self._lead else tree

@@ -12,7 +12,7 @@ from canter.core.interrupts import Interrupts
 from canter.core.policy import Policy
 from canter.core.seeds import derive_seed
 from canter.envs.groups import part_of
-from canter.runners.engine import Engine
+from canter.runners.engine import Engine, State
 from canter.runners.runner import Arrays, Runner
 from canter.runners.stepper import Stepper
 
@@ -39,6 +39,18 @@ class HostRunner(Runner):
     @property
     def iteration(self) -> int:  # type: ignore[override]
         return self._stepper.iteration
+
+    @iteration.setter
+    def iteration(self, iteration: int) -> None:
+        self._stepper.iteration = iteration
+
+    @property  # type: ignore[override]
+    def state(self) -> State:
+        return self._stepper.state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._stepper.state = state
 
     def start(self, weights: Arrays) -> None:
         self._stepper.start(weights)

@@ -14,7 +14,7 @@ from canter.core.errors import SettingError
 from canter.core.policy import Policy, policy_shapes
 from canter.core.trees import mismatch
 from canter.replay.ring import rows_in_use
-from canter.runners.engine import Engine
+from canter.runners.engine import Engine, State
 
 CHUNK_SECONDS = 0.2  # how long Ctrl-C and the display may have to wait
 WINDOW = 100  # the episodes that recent statistics cover
@@ -27,6 +27,7 @@ class Runner(ABC):
     name: str
     engine: Engine
     device: Any
+    state: State  # of a runner with one seed, once it has started
     iteration = 0
     intact = True  # whether the state is still fit to save
     _chunk = 1
@@ -63,9 +64,14 @@ class Runner(ABC):
     def metrics(self) -> list[dict[str, float]]:
         """Each seed's recent episodes, and the means of its metrics since the last call."""
 
-    @abstractmethod
     def recent_return(self) -> float | None:
         """The mean return of recent episodes, if any have finished."""
+        return None
+
+    def standing(self) -> str:
+        """How training is going, in a few words."""
+        mean = self.recent_return()
+        return "no episode yet" if mean is None else f"return {mean:.5g}"
 
     @abstractmethod
     def arrays(self, member: int) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from canter.core.errors import diverged
 from canter.core.interrupts import Interrupts
 from canter.core.observations import Observation
 from canter.core.policy import Policy
-from canter.core.trees import filled, named
+from canter.core.trees import filled, joined, named
 from canter.core.types import Trajectory
-from canter.envs.groups import joined, joined_steps
+from canter.envs.groups import joined_steps
 from canter.runners.backlog import Backlog, Row, Scores
 from canter.runners.engine import PURPOSES, Choice, Engine, State, Tally, key_for, seed_table
 from canter.runners.runner import Arrays, device_for, require_fit, require_room, size_in_bytes
@@ -58,6 +58,14 @@ class Stepper:
         self._header = np.concatenate([seed_table(seed).ravel(), rest])
         self._tally, self._warned = engine.empty_tally(), False
 
+    @property
+    def state(self) -> State:
+        return jax.tree.unflatten(self._structure, self._leaves)
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._leaves = jax.tree.leaves(state)
+
     def start(self, weights: Arrays) -> None:
         first = self._trace_init(weights)
         make = first.compile(optimise=size_in_bytes(first.shapes) > 2**24)
@@ -90,8 +98,7 @@ class Stepper:
         return arrays
 
     def policy(self) -> Policy:
-        pure = jax.tree.unflatten(self._policy_structure, self._leaves[: self._policy_size])
-        return Policy(pure, self.engine.spec, self.seed)
+        return Policy(self.state.policy, self.engine.spec, self.seed)
 
     def choose(self, obs: Observation, first: np.ndarray, group: int = 0) -> Any:
         """Env-ready actions. Nothing changes until the step is recorded."""
@@ -164,9 +171,7 @@ class Stepper:
     def _compile(self, shapes: State) -> None:
         engine, groups, lanes = self.engine, self._groups, self.engine.lanes // self._groups
         leaves, structure = jax.tree.flatten(shapes)
-        self._names = list(named({"state": shapes}))
-        self._policy_structure = jax.tree.structure(shapes.policy)
-        self._policy_size = len(jax.tree.leaves(shapes.policy))
+        self._names, self._structure = list(named({"state": shapes})), structure
         numbered = jax.tree.unflatten(structure, range(len(leaves)))
         places, actor = jax.tree.flatten(engine.actor(numbered))
         self._acting = lambda leaves: [leaves[place] for place in places]

@@ -12,8 +12,10 @@ from canter.core.interrupts import Interrupts
 from canter.core.seeds import derive_seed
 from canter.envs.options import EnvOptions
 from canter.envs.sources import opened
-from canter.run import is_finite, starting_weights
-from canter.wiring import apart, engine_for, runner_for
+from canter.logs.log import Log
+from canter.run import is_finite, starting_spec, starting_weights
+from canter.runners.offline import absorb
+from canter.wiring import apart, engine_for, log_of, runner_for
 
 
 class Bench(ExitStack):
@@ -23,6 +25,7 @@ class Bench(ExitStack):
         super().__init__()
         self._interrupts, self._has_simulators = interrupts, False
         self._open: dict[str, Any] = {}
+        self._log: Log | None = None
         self.programs: dict[Any, Any] = {}
 
     def scores(
@@ -30,11 +33,17 @@ class Bench(ExitStack):
     ) -> Iterator[float]:
         """Train one seed, and at these shares of its steps score it on that purpose's episodes."""
         options, (env, score) = plan.options, self._environments(plan, purpose)
-        engine, env_seed = engine_for(plan, env), derive_seed(seed, "env", 0)
-        runner = runner_for(
-            engine, env, [seed], env_seed, options.device, self._interrupts, self.programs
+        self._log = log = self._log or log_of(plan)
+        engine, env_seed = (
+            engine_for(plan, env, log, starting_spec(plan)),
+            derive_seed(seed, "env", 0),
         )
+        data = log.dataset(engine.spec) if log else None
+        how = [seed], env_seed, self._interrupts, self.programs
+        runner = runner_for(plan, engine, env, data, *how)
         runner.start(starting_weights(plan, engine.spec))
+        if data and not plan.is_offline:
+            absorb(runner, data.transitions())
         for share in shares:
             for _ in runner.chunks_until(round(options.steps * share)):
                 pass

@@ -90,6 +90,7 @@ def tune(
     plan = Plan.resolve(method, env, {**settings, "out": out})
     if plan.env is None:
         raise SettingError("No environment was given. Pass an id such as CartPole-v1.")
+    plan.require_teacher()
     if space is None:
         fixed = {name for layer in given_settings(settings) for name in layer}
         space = {name: x for name, x in plan.agent.search_space.items() if name not in fixed}

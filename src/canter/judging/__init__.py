@@ -1,0 +1,1 @@
+"""Off-policy evaluation: what a policy would score, judged from another policy's log."""

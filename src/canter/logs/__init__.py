@@ -1,0 +1,1 @@
+"""Logged data: reading it from files, fitting it to a task, and recording it."""

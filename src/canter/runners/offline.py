@@ -1,0 +1,214 @@
+"""The offline runner, which only learns; and giving a log to a runner that also plays."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from canter.core.device import Program
+from canter.core.errors import SettingError
+from canter.core.interrupts import Interrupts
+from canter.core.policy import Policy, PurePolicy
+from canter.core.seeds import seed_words
+from canter.core.trees import filled, named, rows_of
+from canter.core.types import Trajectory
+from canter.ops.returns import along_episodes
+from canter.replay.dataset import Dataset, Pages
+from canter.runners.engine import Engine, State, Tally, seed_table
+from canter.runners.runner import Arrays, Runner, device_for, require_fit, size_in_bytes
+
+VALIDATION_ROWS = 8192
+
+
+class OfflineRunner(Runner):
+    """A step is one update. `engine` is from `offline_engine`.
+
+    Runners of one engine that are given the same `programs` compile each one once.
+    """
+
+    name = "offline"
+
+    def __init__(
+        self,
+        engine: Engine,
+        data: Dataset,
+        seed: int,
+        device: str,
+        interrupts: Interrupts,
+        held_out: Dataset | None = None,
+        programs: dict[Any, Any] | None = None,
+    ) -> None:
+        self.engine, self._data, self._seed, self._interrupts = engine, data, seed, interrupts
+        self.device, self._seeds = device_for(engine, device), seed_table(seed)
+        self._pages = Pages(data, engine.schedule.batch, seed_words(seed, "pages"))
+        self._held_out = held_out.sample(VALIDATION_ROWS) if held_out else None
+        self._programs = {} if programs is None else programs
+        self._tally, self._number = engine.empty_tally(), -1
+        self._page: Any = None
+        self._validated: dict[str, float] = {}
+
+    def start(self, weights: Arrays) -> None:
+        engine, kind = self.engine, ("begin", self.engine.spec, repr(self.engine.agent), *weights)
+        if kind not in self._programs:
+            first = Program(engine.init, self.device, self._seeds, weights)
+            self._programs[kind] = first.shapes, first.compile(size_in_bytes(first.shapes) > 2**24)
+        shapes, make = self._programs[kind]
+        self._compile(shapes, kind)
+        self.state = make.result()(self._seeds, weights)
+        if jax.tree.leaves(shapes.policy.stats) and not any(n[:6] == "stats." for n in weights):
+            absorb(self, self._data, self._programs)
+
+    def restore(self, members: Sequence[Arrays], iteration: int) -> None:
+        shapes = jax.eval_shape(self.engine.init, self._seeds, {})
+        require_fit(named({"state": shapes}), members[0])
+        self._compile(shapes, None)
+        self.state = jax.device_put(filled({"state": shapes}, members[0])["state"], self.device)
+        self.iteration = iteration
+
+    def advance(self, iterations: int) -> None:
+        end, each = self.iteration + iterations, self._pages.updates
+        while self.iteration < end:
+            self._turn_to(self.iteration // each)
+            stop = min(end, (self._number + 1) * each)
+            span = np.array([self.iteration, stop], np.int32)
+            with self._interrupts:
+                self.intact = False
+                self.state, self._tally = jax.block_until_ready(
+                    self._run(self.state, self._tally, self._seeds, self._page, span)
+                )
+                self.iteration, self.intact = stop, True
+
+    def metrics(self) -> list[dict[str, float]]:
+        tally, self._tally = self._tally, self.engine.empty_tally()
+        found = self._validate(self.state.policy, self._held_out) if self._validate else {}
+        self._validated = {name: float(str(x)) for name, x in found.items()}
+        return [self.engine.read(tally) | self._validated]
+
+    def standing(self) -> str:
+        parts = [f"{name.replace('_', ' ')} {x:.3g}" for name, x in self._validated.items()]
+        return ", ".join(parts) or "no validation yet"
+
+    def arrays(self, member: int) -> dict[str, Any]:
+        return named({"state": self.state})
+
+    def policy(self, member: int) -> Policy:
+        return Policy(self.state.policy, self.engine.spec, self._seed)
+
+    def _turn_to(self, number: int) -> None:
+        if number == self._number:
+            return
+        kept, self._page = self._page if self._pages.resident else None, None
+        steps, count = kept[:2] if kept else self._pages.steps(number)
+        page = steps, np.int32(count), self._pages.starts(number, int(count))
+        self._page, self._number = jax.device_put(page, self.device), number
+
+    def _compile(self, shapes: State, kind: Any) -> None:
+        engine, window = self.engine, jnp.arange(self.engine.schedule.window)[:, None]
+
+        def run(state: State, tally: Tally, seeds: Array, page: Any, span: Array) -> Any:
+            steps, count, starts = page
+
+            def iterate(iteration: Array, carry: tuple[State, Tally]) -> tuple[State, Tally]:
+                rows = starts[iteration % len(starts)] + window
+                batch = rows_of(steps, rows % count if len(window) > 1 else rows)
+                memory = jnp.zeros((*rows.shape, shapes.policy.model.memory_size))
+                return engine.study(*carry, batch._replace(memory=memory), seeds, iteration)
+
+            return jax.lax.fori_loop(span[0], span[1], iterate, (state, tally))
+
+        self._validate = None
+        if self._held_out is not None and len(self._held_out.first):
+            scoring = Program(agreement, self.device, shapes.policy, self._held_out).compile()
+            self._validate = lambda *args: scoring.result()(*args)
+        self._turn_to(0)
+        args = shapes, self._tally, self._seeds, self._page, np.zeros(2, np.int32)
+        if engine.debug_nans:
+            self._run = Program(run, self.device, *args).watched()
+            return
+        kind = kind, engine.total_steps, *(leaf.shape for leaf in jax.tree.leaves(self._page))
+        if kind not in self._programs:
+            compiled = Program(run, self.device, *args, donate=0).compile().result()
+            self._programs[kind] = compiled, engine.names
+        self._run, names = self._programs[kind]
+        engine.names.update(names)
+
+
+def agreement(policy: PurePolicy, steps: Trajectory) -> dict[str, Array]:
+    """How near the greedy actions come to the logged ones."""
+    ours = along_episodes(
+        lambda step, memory: policy.act(step.obs, memory, None),
+        steps,
+        jnp.zeros(policy.model.memory_size),
+    )[0]
+    found, theirs = {}, steps.action
+    if theirs.discrete.size:
+        found["validation_accuracy"] = (ours.discrete == theirs.discrete).all(-1).mean()
+    if theirs.continuous.size:
+        found["validation_error"] = jnp.mean((ours.continuous - theirs.continuous) ** 2)
+    return found
+
+
+def absorb(runner: Runner, data: Dataset, programs: dict[Any, Any] | None = None) -> None:
+    """Put a log into a runner's replay, if it has one, and into its add-ons' statistics."""
+    engine, ring, lanes = runner.engine, runner.engine.ring, runner.engine.lanes
+    rows = max(data.chunk_rows // lanes, 1)
+    rows = min(rows, max(ring.rows // (2 + engine.spec.stack), 1)) if ring else rows
+    columns = runner.state.policy.model.memory_size
+
+    def take_in(state: State, steps: Trajectory) -> State:
+        rollout = jax.tree.map(lambda x: jnp.stack(jnp.split(x, lanes), axis=1), steps)
+        first = rollout.first
+        if ring:  # it takes each successor for the next observation
+            for name, now in rollout.obs.items():
+                differs = now != jnp.roll(rollout.next_obs[name], 1, axis=0)
+                first |= differs.reshape(*first.shape, -1).any(-1)
+            first = first.at[0].set(True)
+        memory = jnp.zeros((*first.shape, columns))
+        return engine.absorb(state, rollout._replace(first=first, memory=memory))
+
+    kind, taken = ("absorb", engine.spec, repr(engine.agent)), 0
+    jitted = jax.jit(take_in, donate_argnums=0)
+    jitted = jitted if programs is None else programs.setdefault(kind, jitted)
+    with jax.default_device(runner.device):
+        for steps in data.chunks(rows * lanes):
+            if count := len(steps.first) // lanes * lanes:
+                steps = rows_of(steps._replace(extras={}), slice(count))
+                runner.state, taken = jitted(runner.state, steps), taken + count
+    if ring and taken < (least := lanes * engine.schedule.window):
+        raise SettingError(f"The replay needs {least} logged steps or more. Give a longer log.")
+
+
+def go_online(runner: Runner, arrays: Arrays, steps: int) -> None:
+    """Give a runner that has just started an offline run's policy and learner."""
+    kept = {"policy": runner.state.policy, "learner": runner.state.learner}
+    saved = {name: x for name, x in arrays.items() if not name.startswith("state.carries.")}
+    require_fit(named({"state": kept}), saved)
+    kept = jax.device_put(filled({"state": kept}, saved)["state"], runner.device)
+    runner.state = runner.state._replace(**kept)
+    runner.iteration = -(-steps // runner.engine.steps_per_iteration)
+
+
+def require_replay(engine: Engine) -> None:
+    """Refuse a method that cannot learn from another policy's steps."""
+    plan, name = engine.schedule, type(engine.agent).__name__
+    if plan.buffer_size is None or plan.fresh:
+        raise SettingError(
+            f"{name} learns from its own fresh steps, and not from a log. Use bc, iql or cql."
+        )
+
+
+def offline_engine(engine: Engine) -> Engine:
+    """One whose iteration is an update, on windows that it is handed."""
+    if engine.schedule.prioritized:
+        raise SettingError("A log is sampled uniformly. Set prioritized=no.")
+    for addon in engine.addons:
+        if addon.needs_play:
+            raise SettingError(
+                f"{type(addon).__name__} works on steps as they are played, so it cannot be used "
+                "offline. Leave it out."
+            )
+    return replace(engine, lanes=1, schedule=replace(engine.schedule, rollout=1, buffer_size=None))
