@@ -1,4 +1,4 @@
-"""What every registered method must do. A method is tested by being registered.
+"""What every registered method that plays must do. A method is tested by being registered.
 
 Each case compiles a program, so by default a test runs for the methods that it names, and the
 rest run with `-m slow`.
@@ -15,12 +15,13 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import canter
-from canter.catalogue import METHODS
+from canter import catalogue
 from canter.envs.as_gymnasium import Single
 from canter.envs.probes import Endless, Match
 from canter.io.folder import Folder
 from tests.spy import train, weights
 
+METHODS = {name: kind for name, kind in catalogue.METHODS.items() if not kind.offline}
 SMALL = {
     "hidden": (32,),
     "memory_size": 16,

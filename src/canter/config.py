@@ -238,6 +238,10 @@ class Plan:
         of_agent, of_addons, of_run = _route(given, kind, stored.keys())
         if env is not None and data.get("env") is None and options.get("data"):
             of_run.setdefault("online", True)  # what else would it be given one for?
+        if data.get("runner") == "offline":  # it has not played, so how it would is still open
+            options = {
+                n: x for n, x in options.items() if n not in of_run.keys() & EnvOptions.fixed()
+            }
         return cls(
             _revive(kind, data["agent"], of_agent, trust),
             tuple(_revive(addon, stored[addon], of_addons[addon], trust) for addon in stored),

@@ -30,7 +30,7 @@ def mean_of(values: ArrayLike) -> Estimate:
     return Estimate(mean, mean - reach, mean + reach)
 
 
-def student_reach(freedom: int) -> float:
+def student_reach(freedom: float) -> float:
     """The standard errors from the middle of an interval to its ends."""
     from scipy.special import stdtrit
 
@@ -119,7 +119,8 @@ class Sums:
         spread = np.sqrt((residuals**2).sum(0))
         drawn = np.random.default_rng(0).multinomial(size, np.full(size, 1 / size), RESAMPLES)
         shift = drawn @ (residuals := np.nan_to_num(residuals / spread))
-        t = np.sort(shift / np.sqrt(np.maximum(drawn @ residuals**2 - shift**2 / size, 0)), axis=0)
+        t = shift / np.sqrt(np.maximum(drawn @ residuals**2 - shift**2 / size, 0))
+        t = np.sort(np.where(np.abs(shift) > 1e-9, t, 0), axis=0)
         reach = t[[-RESAMPLES // 40, RESAMPLES // 40 - 1]] * spread / weight.sum()
         ends = means - np.where(spread <= 1e-12 * np.abs(sums).sum(1), 0, reach)
         ends = ends if size > 1 else np.array([[-math.inf], [math.inf]]) + 0 * means

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canter.analysis.statistics import Estimate, Sums
+from canter.analysis.statistics import Estimate, Sums, Z, student_reach
 
 NAMES = "is", "pdis", "wis", "wpdis", "step_mean", "dr"
+FEW = 20  # episodes: fewer effective ones are too few, and fewer real ones prove nothing
 
 
 class Steps(NamedTuple):
@@ -128,8 +129,18 @@ def weigh(chunks: Callable[[], Iterator[Steps]], horizon: int, gamma: float) -> 
             batch.total(weight * (reward - q) + before * v),  # Jiang and Li 2016, eq. 10
         )
     size = float(np.exp(2 * whole.log_total - squares.log_total)[0])
-    mean_weight = float(whole.log_total[0] - log_size)
-    return Weighed(sums.estimates(), count, size if math.isfinite(size) else 0.0, mean_weight)
+    size = size if math.isfinite(size) else 0.0
+    estimates = {name: _for_few(found, size) for name, found in sums.estimates().items()}
+    return Weighed(estimates, count, size, float(whole.log_total[0] - log_size))
+
+
+def _for_few(found: Estimate, size: float) -> Estimate:
+    """Resampling cannot see how little a few effective episodes say of their own spread."""
+    mean, low, high = found
+    if size < 2 or (size < FEW and low == high):
+        return Estimate(mean, -math.inf, math.inf)
+    stretch = student_reach(size - 1) / Z
+    return Estimate(mean, mean + stretch * (low - mean), mean + stretch * (high - mean))
 
 
 def _ratio(log_part: np.ndarray, log_whole: np.ndarray) -> np.ndarray:

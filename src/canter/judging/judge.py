@@ -9,11 +9,9 @@ import jax
 import numpy as np
 
 from canter.addons.normalize import NormalizeObs
-from canter.agents.bc import BC
 from canter.agents.needs import MOST_ACTIONS
 from canter.analysis.statistics import Estimate, student_reach
 from canter.core.agent import Agent
-from canter.core.curves import Linear
 from canter.core.errors import DataError
 from canter.core.interrupts import Interrupts
 from canter.core.policy import Policy, PurePolicy
@@ -22,10 +20,11 @@ from canter.core.spec import FROM_LOG, Spec
 from canter.core.trees import filled, named
 from canter.core.types import Trajectory
 from canter.judging import passes
-from canter.judging.estimators import NAMES, Steps, weigh
+from canter.judging.estimators import FEW, NAMES, Steps, weigh
 from canter.judging.fqe import FQE, SPLITS
+from canter.judging.logger import Logger
 from canter.judging.survey import Survey
-from canter.judging.valuation import ERRORS, FEW, SLACK, TITLES, Valuation, doubts_of
+from canter.judging.valuation import ERRORS, SLACK, TITLES, Valuation, doubts_of
 from canter.logs.fitting import widened
 from canter.logs.log import Log
 from canter.replay.dataset import LAST, TIME, Dataset
@@ -33,7 +32,6 @@ from canter.replay.store import Store
 from canter.runners.engine import Engine
 from canter.runners.offline import OfflineRunner, offline_engine
 
-LOGGER = BC(hidden=(64, 64), learning_rate=Linear(3e-3, 0))
 LOGGER_STEPS = 3000
 
 
@@ -87,7 +85,7 @@ class Judge:
         tabulated = math.prod(actions.sizes) <= MOST_ACTIONS
         data = self._with_intents(policy, tabulated)
         if self._logger is None and not (self._logged and has_ratios):
-            self._logger = self._fitted(LOGGER, self._all, LOGGER_STEPS)
+            self._logger = self._fitted(Logger(), self._all, LOGGER_STEPS)
         scores, coverage, covered = self._ratios(data, has_ratios)
         reasons, notes, direct = dict[str, str](), list(self._notes), None
         if not covered:

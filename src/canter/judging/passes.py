@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from canter.core.actions import Action, Actions
-from canter.core.errors import SettingError
 from canter.core.observations import Observation
 from canter.core.policy import PurePolicy
 from canter.core.spaces import bounds, pick, simple_spaces
@@ -19,7 +18,7 @@ from canter.core.trees import rows_of
 from canter.core.types import Trajectory
 from canter.judging.fqe import Intent, learns_from
 from canter.ops.distributions import joint_index
-from canter.ops.likelihood import log_likelihood
+from canter.ops.likelihood import log_likelihood, require_probabilities
 from canter.ops.returns import along_episodes
 from canter.replay.dataset import EPISODE, TIME, Dataset
 
@@ -75,10 +74,7 @@ def _intend(
                 jax.nn.one_hot(joint_index(actions, action), count) if count else memory[:, :0]
             )
             return distribution, Intent(chances, action.continuous, memory)
-        if not hasattr(distribution, "joint"):
-            raise SettingError(
-                f"{type(distribution).__name__} gives no probabilities. Judge its greedy actions."
-            )
+        require_probabilities(distribution)
         chances = distribution.joint() if count > 1 else jnp.ones((len(memory), count))
         return distribution, Intent(chances, distribution.with_noise(noise).continuous, memory)
 
@@ -98,14 +94,15 @@ def _intend(
 
 
 @jax.jit
-def by_logger(logger: PurePolicy, steps: Trajectory) -> tuple[Array, Array]:
-    """The log-likelihood of each logged action, and whether the policy's numbers are usual."""
-    distribution, _ = logger.distribution(steps.obs, steps.memory)
-    distance = jnp.abs(steps.extras["now"].numbers - distribution.mode().continuous)
-    usual = (distance <= 3 * jnp.exp(distribution.log_std)).all(-1) * 1.0
-    if distribution.actions.sizes and (chances := steps.extras["now"].chances).shape[-1]:
-        usual *= (chances * (distribution.joint() > 0.01)).sum(-1)
-    return log_likelihood(distribution, steps.action), usual
+def by_logger(logger: Any, steps: Trajectory) -> tuple[Array, Array]:
+    """The log-likelihood of each logged action, and whether the log has tried the policy's."""
+    obs, now, action = logger.see(steps.obs), steps.extras["now"], steps.action
+    if (sizes := logger.model.spec.actions.sizes) and now.chances.size:
+        action = action._replace(
+            discrete=jnp.stack(jnp.unravel_index(now.chances.argmax(-1), sizes), -1)
+        )
+    tried = logger.model.has_tried(obs, action._replace(continuous=now.numbers))
+    return logger.model.log_likelihood(obs, steps.action), 1.0 * tried
 
 
 @jax.jit

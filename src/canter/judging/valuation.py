@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from canter.analysis.statistics import Estimate
-from canter.judging.estimators import NAMES, Weighed
+from canter.judging.estimators import FEW, NAMES, Weighed
 
 TITLES = {
     "is": "importance sampling",
@@ -17,7 +17,6 @@ TITLES = {
     "dr": "doubly robust",
 }
 UNNORMALISED = "is", "pdis", "dr"
-FEW = 20  # episodes: fewer effective ones are too few, and fewer real ones prove nothing
 SLACK, ERRORS = 0.1, 4  # a mean that should be 1 is off if it misses by this, and standard errors
 
 
@@ -76,7 +75,7 @@ class Valuation:
 def doubts_of(weighed: Weighed) -> tuple[dict[str, str], list[str]]:
     """Why these weights cannot support some of their estimates, and any note on the others."""
     size, count, log_mean = weighed.effective_size, weighed.episodes, weighed.log_mean_weight
-    if size < min(FEW, count / 2) or not size:
+    if size < min(FEW, count / 4) or not size:
         reason = (
             f"Importance sampling cannot tell: its weights have collapsed onto {size:.1f} of "
             f"{count:,} episodes. It needs more episodes, shorter ones, or a log of a policy that "
@@ -93,7 +92,7 @@ def doubts_of(weighed: Weighed) -> tuple[dict[str, str], list[str]]:
     high = error < 1 and log_mean + math.log1p(-error) > math.log1p(SLACK)
     overflows = not all(math.isfinite(found.mean) for found in weighed.estimates.values())
     if not (high or overflows):
-        return {}, []
+        return {}, [f"{size:.1f} effective episodes are too few to rely on."] * (size < FEW)
     note = (
         f"The weights should average 1, but average 10^{log_mean / math.log(10):.2f}. The logging "
         "probabilities are probably too low, so only the weighted estimates may be of use."

@@ -1,6 +1,7 @@
 """Logs as named arrays: in memory, in `.npz` files, and in D4RL's HDF5."""
 
 import math
+import statistics
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -33,8 +34,8 @@ class Arrays(Source):
             kinds = {name: arrays[name].dtype.kind for name in used}
         self.notes = ignored(self._names, self._roles)
         single = next((self._shapes[n] for n, role in used.items() if role in SINGLE), ())
-        first = self._shapes[next(iter(used))]
-        self._lead = single if len(single) == 2 and single[1] > 1 else first[:1]
+        usual = statistics.mode(shape[:1] for shape in self._shapes.values())
+        self._lead = single if len(single) == 2 and single[1] > 1 else usual
         for name, role in used.items():
             shape = self._shapes[name]
             if kinds[name] not in "biuf" + "USO" * (role == "episode"):
@@ -42,7 +43,7 @@ class Arrays(Source):
             wide = role in SINGLE and math.prod(shape) != math.prod(self._lead)
             if shape[: len(self._lead)] != self._lead or wide or not all(self._lead or [0]):
                 raise DataError(
-                    f"{label}: {name!r} has the shape {shape}, beside {self._lead or first} of "
+                    f"{label}: {name!r} has the shape {shape}, beside {self._lead} of "
                     "other arrays. Give each array one row for each step."
                 )
         self.notes += ["Its arrays are read as [time, environment]."] * (len(self._lead) > 1)

@@ -77,9 +77,9 @@ def macros(mark: str | None) -> str:
         create macro items(x) as regexp_extract_all(
             if(contains(x, ';'), replace(x, ',', '.'), x), '[^\s,;\[\]()]+'
         );
-        create macro numbers(x) as coalesce(try_cast(x as double[])::double[], list_transform(
+        create macro numbers(x) as list_transform(
             items(tidy(x)), lambda item: coalesce(try_cast(item as double), flag(item))
-        ));
+        );
         create macro moment(x) as coalesce(
             try_cast(x as double), epoch(try_cast(tidy(x) as timestamp)), number(x)
         );

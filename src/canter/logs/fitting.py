@@ -49,16 +49,21 @@ def action_space_of(extents: Mapping[str, Extent], span: tuple[float, float] | N
     """
     parts: dict[str, Space] = {}
     roles = {role: extent for role, extent in extents.items() if role_of(role) == "action"}
-    for role, (low, high, whole) in roles.items():
+    chosen = [
+        role
+        for role, (low, high, whole) in roles.items()
+        if whole and not (span and len(roles) == 1) and (1.0 * high - low).max() < MOST_OPTIONS
+    ]
+    for role, (low, high, _) in roles.items():
         low, high = low.astype(float), high.astype(float)
-        if whole and not (span and len(roles) == 1) and (high - low).max() < MOST_OPTIONS:
-            if (mask := extents.get(f"obs.{MASK}")) and len(roles) == 1 == low.size:
-                low = np.full(low.shape, min(max(high.item() + 1 - mask.low.size, 0), low.item()))
+        if role in chosen:
+            if (mask := extents.get(f"obs.{MASK}")) and len(chosen) == 1 == low.size:
+                low = np.minimum(np.maximum(high + 1 - mask.low.size, 0), low)
                 high = np.maximum(low + mask.low.size - 1, high)
-            parts[role[7:]] = _choices(low, high, low.shape if low.size > 1 else ())
+            parts[role.partition(".")[2]] = _choices(low, high, low.shape if low.size > 1 else ())
         else:
             low, high = (np.atleast_1d(end).astype(np.float32) for end in (low, high))
-            parts[role[7:]] = Box(*span, low.shape) if span else Box(low, high)
+            parts[role.partition(".")[2]] = Box(*span, low.shape) if span else Box(low, high)
     return parts[""] if list(parts) == [""] else _nested(parts)
 
 

@@ -70,10 +70,12 @@ class Hybrid:
         return replace(self, logits=logits, mean=self.mean.mean(0), log_std=log_std, mask=mask)
 
     def log_prob(self, draw: Action) -> Array:
-        log_p = jax.nn.log_softmax(self._table())
         noise = (draw.continuous - self.mean) * jnp.exp(-self.log_std)
         gaussian = -0.5 * noise**2 - self.log_std - 0.5 * math.log(2 * math.pi)
-        return choose(log_p, draw.discrete).sum(-1) + gaussian.sum(-1)
+        return self.log_prob_of_choices(draw) + gaussian.sum(-1)
+
+    def log_prob_of_choices(self, action: Action) -> Array:
+        return choose(jax.nn.log_softmax(self._table()), action.discrete).sum(-1)
 
     def entropy(self) -> Array:
         log_p = jax.nn.log_softmax(self._table())

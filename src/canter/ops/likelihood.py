@@ -17,18 +17,25 @@ from canter.core.errors import SettingError
 from canter.ops.distributions import ILLEGAL, Hybrid
 
 EDGE = 1e-6  # an action this near to a bound is at it
+FAR = 1e4  # deviations that stand for infinity, whose gradient would be NaN
+
+
+def require_probabilities(policy: Any) -> None:
+    if not hasattr(policy, "joint"):
+        raise SettingError(
+            f"{type(policy).__name__} does not give the probabilities of its samples. Give it the "
+            "methods joint and probability_of, or use greedy actions."
+        )
 
 
 def log_likelihood(policy: Any, action: Action) -> Array:
-    if not hasattr(policy, "probability_of"):
-        raise SettingError(
-            f"{type(policy).__name__} has no method probability_of, so the probabilities of its "
-            "samples are unknown. Give it one, or use greedy actions."
-        )
-    discrete = jnp.log(policy.probability_of(action))
-    if not action.continuous.shape[-1]:
+    require_probabilities(policy)
+    if not isinstance(policy, Hybrid):
+        return jnp.log(policy.probability_of(action))
+    actions, x, discrete = policy.actions, action.continuous, policy.log_prob_of_choices(action)
+    discrete = jnp.where(discrete > ILLEGAL / 2, discrete, -jnp.inf)
+    if not actions.dimensions:
         return discrete
-    actions, x = policy.actions, action.continuous
     smooth = actions.bounded & (policy.squash != "clip")
 
     def standard(x: Array) -> Array:
@@ -39,10 +46,13 @@ def log_likelihood(policy: Any, action: Action) -> Array:
     slope = jnp.where(smooth, 1 - x**2 if policy.squash == "tanh" else (1 - jnp.abs(x)) ** 2, 1)
     density = -0.5 * standard(x) ** 2 - policy.log_std - jnp.log(math.sqrt(2 * math.pi) * slope)
     low, high, is_mass = _cell(actions, x)
-    low, high = (jnp.where(jnp.isinf(end), end, standard(end)) for end in (low, high))
+    low = jnp.where(jnp.isfinite(low) & is_mass, standard(jnp.nan_to_num(low, neginf=0)), -FAR)
+    high = jnp.where(jnp.isfinite(high) & is_mass, standard(jnp.nan_to_num(high, posinf=0)), FAR)
     low, high = jnp.where(low > 0, -high, low), jnp.where(low > 0, -low, high)  # the exact tail
     mass = log_ndtr(high) + jnp.log1p(-jnp.exp(log_ndtr(low) - log_ndtr(high)))
-    return discrete + jnp.where(is_mass, mass, density - jnp.log(actions.scale)).sum(-1)
+    return discrete + jnp.where(
+        is_mass, mass, density - np.log(np.maximum(actions.scale, 1e-30))
+    ).sum(-1)
 
 
 def uniform_log_likelihood(actions: Actions, mask: Array | None, action: Action) -> Array:

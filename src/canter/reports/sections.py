@@ -19,6 +19,8 @@ MEANINGS = {
     "return_mean": "return of the last 100 training episodes",
     "eval_return": "return in evaluation",
     "eval_success": "success in evaluation",
+    "ope_dm": "return by fitted Q evaluation",
+    "validation_accuracy": "share of held-out actions repeated",
 }
 Scores = Mapping[str, Sequence[Sequence[float]]]  # by group: for each task, of each run
 

@@ -24,6 +24,7 @@ from canter.viewing.playing import record_clip
 from canter.viewing.stage import staged
 
 MOST_CLIPS, CLIP_STEPS, CLIP_WIDTH = 4, 300, 320
+USUAL_METRICS = "eval_return", "return_mean", "ope_dm", "validation_accuracy"
 Place = str | PathLike[str]
 
 
@@ -73,14 +74,15 @@ def report(
         stem = f"{number}-{task[:60]}"
         page.heading(task, 2)
         for drawn in dict.fromkeys([key, metric or "return_mean"]):
-            sections.curves(page, stem, task, groups, drawn)
+            if any(score is not None for group in groups for score in group.scores(drawn)):
+                sections.curves(page, stem, task, groups, drawn)
         sections.generalization(page, stem, task, groups)
         scores = {group.label: [group.scores(key)] for group in groups}
         results[task] = sections.comparison(page, stem, task, scores, sections.meaning(key), sign)
         results[task]["metric"] = key
         sections.settings(page, groups)
         sections.times(page, stem, task, groups)
-        if clips is not False and number <= MOST_CLIPS:
+        if clips is not False and number <= MOST_CLIPS and groups[0].settings["env"]:
             _clip(page, groups[0], key, bool(clips), trust)
         sections.runs(page, groups, key)
     folder = path.with_name(f"{path.stem}-figures")
@@ -112,12 +114,14 @@ def _tasks(
         raise unknown("metric", metric, known)
     by_env: dict[str, list[Record]] = {}
     for run in records:
-        by_env.setdefault(str(run.settings["env"]).removeprefix("canter/"), []).append(run)
+        task = run.settings["env"] or " and ".join(Path(str(x)).name for x in run.settings["data"])
+        by_env.setdefault(str(task).removeprefix("canter/"), []).append(run)
     tasks = {}
     for task, runs in by_env.items():
-        evaluated = all(run.last("eval_return") is not None for run in runs)
-        key = metric or ("eval_return" if evaluated else "return_mean")
-        skipped |= {str(run.path): f"It has no {key}." for run in runs if run.last(key) is None}
+        shared = (key for key in USUAL_METRICS if all(run.last(key) is not None for run in runs))
+        key = metric or next(shared, "return_mean")
+        other = "--metric chooses another."
+        skipped |= {str(run.path): f"It has no {key}. {other}" for run in runs if run.last(key) is None}
         groups = groups_of([run for run in runs if run.last(key) is not None])
         merits = [sign * interquartile_mean([group.scores(key)]).mean for group in groups]
         if groups:
