@@ -7,6 +7,7 @@ import json
 import sys
 import time
 import timeit
+from functools import partial
 
 
 def rejax_ppo() -> dict[str, float]:
@@ -305,6 +306,33 @@ def zoo(library: str, task: str) -> dict[str, float]:
         ent_coef=0.0,
     ).learn(100_000)
     return {}
+
+
+def d3rlpy_updates(name: str, steps: str) -> dict[str, float]:
+    """Its `fit`, on the better of one thread and two, with no logging or saving."""
+    import d3rlpy
+    import torch
+    from d3rlpy import algos
+    from tasks import logged_steps
+
+    config = {
+        "bc": algos.BCConfig,
+        "discrete-bc": algos.DiscreteBCConfig,
+        "bcq": partial(algos.DiscreteBCQConfig, share_encoder=False),
+        "discrete-cql": algos.DiscreteCQLConfig,
+        "cql": partial(algos.CQLConfig, alpha_learning_rate=0, temp_learning_rate=0),
+        "iql": algos.IQLConfig,
+        "td3bc": algos.TD3PlusBCConfig,
+    }[name]
+    data = d3rlpy.dataset.MDPDataset(**logged_steps(name == "bcq" or "discrete" in name))
+    method, rates = config(batch_size=256).create(), []
+    quiet = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress": False}
+    for threads, count in ((2, 10), (1, int(steps)), (2, int(steps))):
+        torch.set_num_threads(threads)
+        start = time.perf_counter()
+        method.fit(data, count, count, save_interval=2, **quiet)
+        rates.append(count / (time.perf_counter() - start))
+    return {"steps_per_second": max(rates[1:])}
 
 
 if __name__ == "__main__":

@@ -51,3 +51,15 @@ def sample_and_update(
     errors = iter(np.random.default_rng(1).exponential(size=(12_000, 256)).astype(np.float32))
     times = timeit.repeat(lambda: update(sample(), next(errors)), number=1000, repeat=12)
     return {"seconds": statistics.median(times[1:]) / 1000}
+
+
+def logged_steps(discrete: bool) -> dict[str, np.ndarray]:
+    """Of HalfCheetah's sizes: 17 numbers, and 6 actions or dimensions."""
+    random, rows = np.random.default_rng(0), 200_000
+    numbers = random.uniform(-1, 1, (rows, 6)).astype(np.float32)
+    return {
+        "observations": random.standard_normal((rows, 17), np.float32),
+        "actions": random.integers(6, size=rows) if discrete else numbers,
+        "rewards": random.standard_normal(rows, np.float32),
+        "terminals": np.arange(rows) % 1000 == 999,
+    }

@@ -50,7 +50,8 @@ def product_share(method: str, env: str, *settings: str) -> dict[str, float]:
     import canter
 
     given: dict[str, Any] = dict(setting.split("=") for setting in settings)
-    reports = canter.iterate(method, env, preset=False, log_every=int(given["steps"]) // 2, **given)
+    given = {"preset": False, "log_every": int(given["steps"]) // 2} | given
+    reports = canter.iterate(method, None if env == "none" else env, **given)
     next(reports)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0

@@ -189,7 +189,7 @@ def record(
     target, write = writer_for(out)
     path, policy, env = _source_and_env(source, env)
     policy = load(path, best, trust=trust) if path else policy
-    env, options = stored_task(path, policy and policy.spec, env, trust, flatten(settings))
+    env, options = stored_task(path, policy.spec if policy else None, env, trust, flatten(settings))
     return record_log(policy, env, options, how, target, write)
 
 

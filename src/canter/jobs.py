@@ -121,9 +121,9 @@ class Job:
                 folders = partial(self._claimed, group, claim)
                 saved = newest_checkpoints(folders()) if first else []
                 played = saved and saved[0].manifest["runner"] != "offline"
-                teachers = env, None if played else log()  # a replay is in the checkpoint
-                how = group, env_seed, folders, saved, self._interrupts, self._progress
-                loop = Loop(plan, *teachers, *how)
+                data = None if played else log()  # a replay is in the checkpoint
+                how = self._interrupts, self._progress
+                loop = Loop(plan, env, data, group, env_seed, folders, saved, *how)
                 del saved  # the loop lets go of these arrays once they are on the device
                 try:
                     yield from loop.reports()

@@ -33,6 +33,7 @@ def spec_for(plan: Plan, env: Env | HostEnv | None, log: Log | None, earlier: Sp
     Spaces that came from a log stay if they fit, since the weights act on their scale.
     """
     agent, options = plan.agent, plan.options
+    facts: dict[str, Any]
     if env is None:
         assert log is not None
         found = log.spec(agent.action_range)
@@ -49,7 +50,7 @@ def spec_for(plan: Plan, env: Env | HostEnv | None, log: Log | None, earlier: Sp
         with suppress(SettingError):
             earlier.require_fit(*spaces)
             return earlier
-    return agent.spec(*spaces, **facts)
+    return agent.spec(spaces[0], spaces[1], **facts)
 
 
 def engine_for(

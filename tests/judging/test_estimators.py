@@ -74,7 +74,7 @@ def test_weights_that_collapse_or_miss_a_part_are_not_believed():
     lopsided = weighed([[(100, 1)]] + [[(0.01, 0)]] * 99)
     assert "collapsed onto 1.0 of 100" in doubts_of(lopsided)[0]["wis"]
     partial = weighed([[(1, 1)], [(0, 0)]] * 200)
-    assert "covers only 50%" in doubts_of(partial)[0]["wis"]
+    assert "but average 0.5" in doubts_of(partial)[0]["wis"]
     assert doubts_of(weighed([[(2, 1)], [(0, 0)]] * 200)) == ({}, [])
 
 

@@ -1,6 +1,7 @@
 """Implicit Q-learning (Kostrikov et al. 2022)."""
 
 import math
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -64,7 +65,7 @@ class IQL(CloningAgent):
         critic = self.build(spec, 1, critic_key, gain=0.01)
         sizes = critic.size + spec.actions.dimensions, math.prod(spec.actions.sizes)
         q = [self.head(*sizes, key, 0.01) for key in keys]
-        return Implicit(**vars(self.actor(spec, actor_key)) | {"critic": critic, "q": q})
+        return Implicit(**vars(replace(self.actor(spec, actor_key), critic=critic)), q=q)
 
     def init(self, model: Implicit) -> State:
         return State(model, self.descent.init(model))

@@ -1,5 +1,6 @@
 """Monotonic advantage re-weighted imitation learning (Wang et al. 2018)."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import jax
@@ -30,7 +31,7 @@ class MARWIL(CloningAgent):
     def model(self, spec: Spec, key: Array) -> ActorCritic:
         actor_key, critic_key = jax.random.split(key)
         critic = self.build(spec, 1, critic_key, gain=0.01)
-        return ActorCritic(**vars(self.actor(spec, actor_key)) | {"critic": critic})
+        return ActorCritic(**vars(replace(self.actor(spec, actor_key), critic=critic)))
 
     def init(self, model: ActorCritic) -> Any:
         return self.descent.init(model)

@@ -13,13 +13,14 @@ from canter.core.agent import Model
 from canter.core.curves import Clock, Linear
 from canter.core.hashing import mix
 from canter.core.observations import Observation
-from canter.core.settings import Count, Natural, Scheduled, Share
+from canter.core.settings import Natural, Scheduled, Share
 from canter.core.spec import Spec
+from canter.core.trees import rows_of
 from canter.core.types import Metrics, Trajectory
-from canter.nets.layers import Activation
 from canter.nets.network import Network
 from canter.ops.distributions import choose, joint_index
 from canter.ops.gradient import blend
+from canter.ops.returns import at_times, n_step
 from canter.replay.dataset import EPISODE, OPEN, TIME
 
 SPLITS = 3  # of the episodes into halves, each of which has a Q-function
@@ -79,8 +80,7 @@ class FQE(ReplayAgent):
     policy_memory: Natural = 0
     tau: Share = 0.1
     gamma: Share = 1.0
-    hidden: tuple[Count, ...] = (64, 64)
-    activation: Activation = "relu"
+    layer_norm: bool = True
     learning_rate: Scheduled = Linear(3e-3, 0)
 
     def model(self, spec: Spec, key: Array) -> Values:
@@ -96,15 +96,22 @@ class FQE(ReplayAgent):
     def update(
         self, model: Values, state: Any, batch: Trajectory, key: Array, clock: Clock
     ) -> tuple[Values, Any, Metrics]:
-        (old, optimizer), extras = state, batch.extras
-        scale, time = extras["scale"], extras[TIME] + 1
+        old, optimizer = state
+        # A sum of rewards runs on for as long as the log did what the policy surely would.
+        chosen = choose(batch.extras["now"].chances, joint_index(model.spec.actions, batch.action))
+        strays = (chosen < 1) | bool(model.spec.actions.dimensions) | batch.extras[OPEN]
+        reward, discount, last = n_step(
+            batch._replace(first=batch.first | strays), self.gamma, self.n_step
+        )
+        end, batch = at_times(batch, last), rows_of(batch, slice(1))
+        scale, time = end.extras["scale"], end.extras[TIME] + 1
         left = (scale.horizon - time)[..., None]
-        ahead = old.of_state(batch.next_obs, time, extras["next"], scale)
+        ahead = old.of_state(end.next_obs, time, end.extras["next"], scale)
         reach = jnp.minimum(left, 1 / (1 - self.gamma + 1e-12)) / scale.unit[..., None]
         ahead = jnp.clip(ahead, reach * scale.least[..., None], reach * scale.most[..., None])
-        goes_on = ~(batch.terminated | batch.truncated) & (time < scale.horizon)
-        target = (batch.reward / scale.unit)[..., None] + self.gamma * goes_on[..., None] * ahead
-        counted = learns_from(extras[EPISODE]) & ~(extras[OPEN] & goes_on)[..., None]
+        goes_on = ~(end.terminated | end.truncated) & (time < scale.horizon)
+        target = (reward / scale.unit)[..., None] + (discount * goes_on)[..., None] * ahead
+        counted = learns_from(end.extras[EPISODE]) & ~(end.extras[OPEN] & goes_on)[..., None]
 
         def loss(model: Values) -> tuple[Array, Metrics]:
             loss = jnp.mean(counted * (model.of_action(batch, scale) - target) ** 2)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -20,19 +21,29 @@ from canter.core.spec import FROM_LOG, Spec
 from canter.core.trees import filled, named
 from canter.core.types import Trajectory
 from canter.judging import passes
-from canter.judging.estimators import FEW, NAMES, Steps, weigh
-from canter.judging.fqe import FQE, SPLITS
+from canter.judging.estimators import FEW, NAMES, Steps, Weighed, weigh
+from canter.judging.fqe import FQE, SPLITS, Scale
 from canter.judging.logger import Logger
 from canter.judging.survey import Survey
-from canter.judging.valuation import ERRORS, SLACK, TITLES, Valuation, doubts_of
+from canter.judging.valuation import TITLES, Valuation, doubts_of
 from canter.logs.fitting import widened
 from canter.logs.log import Log
-from canter.replay.dataset import LAST, TIME, Dataset
+from canter.replay.dataset import LAST, OPEN, TIME, Dataset
 from canter.replay.store import Store
 from canter.runners.engine import Engine
 from canter.runners.offline import OfflineRunner, offline_engine
 
-LOGGER_STEPS = 3000
+LOGGER_STEPS, FQE_STEPS = (1000, 10_000), (2000, 40_000)  # the least and the most
+LONGEST_SUM = 16
+LEAST_COVERAGE = 0.8
+NO_DENSITY = (
+    "Importance sampling cannot tell: no logged action is exactly a greedy continuous one. It can "
+    "judge sampled actions."
+)
+UNCOVERED = (
+    "The log cannot tell: only about {:.0%} of the policy's episodes would keep to actions that it "
+    "has tried. Record a log that explores more, or that is nearer to this policy."
+)
 
 
 class Judging(Settings):
@@ -67,7 +78,12 @@ class Judge:
             spec = spec.with_actions(widened(spec.actions.space, log.extents))
         self._how, self._all, self._notes = how, log.dataset(spec), list[str]()
         self._programs, self._held_out = {} if programs is None else programs, held_out
-        self._logged, self._logger = log.has_probabilities, None
+        self._logged = log.has_probabilities
+        if not self._logged:
+            self._notes.append(
+                "The log has no action_prob, so the logging policy was fitted to it. The "
+                "intervals leave out the error of that fit."
+            )
         if not (log.counts["terminated"] or log.counts["truncated"]):
             self._notes.append("No episode has a flag at its end, so each ends with its last row.")
             source = self._all.source
@@ -81,48 +97,24 @@ class Judge:
 
     def __call__(self, policy: Policy) -> Valuation:
         how, survey, actions = self._how, self._survey, self._all.spec.actions
-        has_ratios = not (how.deterministic and actions.dimensions)
         tabulated = math.prod(actions.sizes) <= MOST_ACTIONS
         data = self._with_intents(policy, tabulated)
-        if self._logger is None and not (self._logged and has_ratios):
-            self._logger = self._fitted(Logger(), self._all, LOGGER_STEPS)
-        scores, coverage, covered = self._ratios(data, has_ratios)
-        reasons, notes, direct = dict[str, str](), list(self._notes), None
-        if not covered:
-            reasons = dict.fromkeys(
-                TITLES,
-                f"The log cannot tell: in its states, it has tried only {coverage:.0%} of the "
-                "policy's actions. Record a log of a policy that explores more, or is nearer.",
-            )
-        elif not tabulated or survey.episodes + survey.unfinished < FEW:
+        ratios = self._ratios(data)
+        weighed = self._weighed(ratios)
+        reasons, notes = doubts_of(weighed)
+        if how.deterministic and actions.dimensions:
+            reasons, notes = dict.fromkeys(NAMES, NO_DENSITY), []
+        coverage = None if "wis" in reasons else math.exp(min(weighed.log_mean_weight, 0))
+        found: dict[str, Estimate] = {}
+        if not tabulated or survey.episodes + survey.unfinished < FEW:
             needs = f"{FEW} episodes or more" if tabulated else f"at most {MOST_ACTIONS} choices"
-            reasons = dict.fromkeys(["dm", "dr"], f"Fitted Q evaluation needs {needs}.")
-        guesses = None
-        if "dm" not in reasons:
-            guesses, direct = self._values(data, policy.memory_size)
-
-        def episodes() -> Iterator[Steps]:
-            def more(start: int, stop: int) -> dict[str, np.ndarray]:
-                return scores.read(start, stop) | (guesses.read(start, stop) if guesses else {})
-
-            for rows in survey.whole_episodes(more):
-                q, v = (rows.get(name, 0 * rows["reward"]) for name in "qv")
-                yield Steps(rows[TIME], rows["reward"], rows["log_ratio"], rows["share"], q, v)
-
-        weighed = weigh(episodes, survey.horizon, how.gamma)
-        doubts, remarks = doubts_of(weighed)
-        if not has_ratios:
-            reason = (
-                "Importance sampling cannot tell: no logged action is exactly a greedy continuous "
-                "one. It can judge sampled actions."
-            )
-            doubts, remarks = dict.fromkeys(NAMES, reason), []
-        if not self._logged:
-            notes.append(
-                "The log has no action_prob, so the logging policy was fitted to it. The "
-                "intervals leave out the error of that fit."
-            )
-        found, reasons = weighed.estimates | {"dm": direct}, doubts | reasons
+            reasons = dict.fromkeys(["dm", "dr"], f"Fitted Q evaluation needs {needs}.") | reasons
+        elif coverage is None and (coverage := self._coverage(data)) < LEAST_COVERAGE:
+            reasons |= dict.fromkeys(TITLES, UNCOVERED.format(coverage))
+        else:
+            guesses, found["dm"] = self._values(data, survey.scale)
+            weighed = weighed if "dr" in reasons else self._weighed(ratios, guesses)
+        found |= weighed.estimates
         return Valuation(
             {name: None if name in reasons else found[name] for name in TITLES},
             reasons,
@@ -134,76 +126,120 @@ class Judge:
             how.deterministic,
             not self._logged,
             survey.logged_return,
-            remarks + notes,
+            notes + self._notes,
         )
+
+    @cached_property
+    def _logger(self) -> PurePolicy:
+        """The stage of its fit that best predicts held-out episodes. A small log is soon learned
+        by heart, and every logged action would then seem certain.
+        """
+        (taught, held_out), agent = self._all.split(0.1), Logger()
+        steps = int(np.clip(30 * taught.rows / agent.batch_size, *LOGGER_STEPS))
+        sample, stages = held_out.sample(passes.rows_at_once(held_out)), []
+        for stage in self._stages(agent, taught, [steps >> n for n in reversed(range(7))]):
+            fit = np.sum(passes.by_logger(stage, sample)) if len(sample.first) else 0
+            stages.append((np.nan_to_num(fit, nan=-np.inf), len(stages), stage))
+        return max(stages)[-1]
 
     def _chosen(self, data: Dataset) -> Dataset:
         return data.split(self._held_out)[1] if self._held_out else data
 
     def _with_intents(self, policy: Policy, tabulated: bool) -> Dataset:
+        """Every step, with the policy's log-likelihood of it, and its intent `now` and `next`."""
         store, pure, like = Store(), jax.tree.map(np.asarray, policy.pure), {}
         found = passes.intents(pure, policy.spec, self._all, self._how.deterministic, tabulated)
         for parts in found:
             store.append(named(like := dict(zip(("policy", "now", "next"), parts, strict=True))))
+        return self._all.with_extras(lambda *span: filled(like, store.read(*span)))
 
-        def extras(start: int, stop: int) -> dict[str, Any]:
-            rows = filled(like, store.read(start, stop))
-            scale = jax.tree.map(lambda x: np.full(len(rows["policy"]), x), self._survey.scale)
-            return rows | {"scale": scale}
-
-        return self._chosen(self._all.with_extras(extras))
-
-    def _ratios(self, data: Dataset, has_ratios: bool) -> tuple[Store, float, bool]:
-        """Each step's log ratio, the share of the policy's actions that the log covers, and
-        whether that will do, both at the starts of episodes and over all steps.
-
-        A step's ratio averages that share, whatever the two policies are.
-        """
-        store, moments = Store(), np.zeros((2, 3))
-        for steps, unpadded in passes.each_batch(data):
-            extras = unpadded(steps.extras)
-            if self._logger is not None:
-                fitted, usual = unpadded(passes.by_logger(self._logger, steps))
-            log_ratio = extras["policy"] - np.float64(
-                extras["log_prob"] if self._logged else fitted
+    def _ratios(self, data: Dataset) -> Store:
+        store = Store()
+        for steps, unpadded in passes.each_batch(self._chosen(data)):
+            theirs = (
+                steps.extras["log_prob"] if self._logged else passes.by_logger(self._logger, steps)
             )
-            log_ratio[np.isneginf(extras["policy"])] = -np.inf
-            store.append({"log_ratio": log_ratio})
-            share = np.exp(np.minimum(log_ratio, 100)) if has_ratios else usual
-            moments += [[len(x), x.sum(), x @ x] for x in (share, share[extras[TIME] == 0])]
-        count, total, squares = moments.T
-        mean = total / count
-        error = np.sqrt(np.maximum(squares / count - mean**2, 0) / count)
-        short = (mean + ERRORS * error < 1 - SLACK) & (count >= FEW)
-        return store, float(min(mean[short].min() if short.any() else mean[0], 1)), not short.any()
+            ours, theirs = unpadded((steps.extras["policy"], theirs))
+            store.append({"log_ratio": ours - np.maximum(theirs, -1e30, dtype=float)})
+        return store
 
-    def _values(self, data: Dataset, memory: int) -> tuple[Store, Estimate]:
+    def _weighed(self, ratios: Store, guesses: Store | None = None) -> Weighed:
+        def more(start: int, stop: int) -> dict[str, np.ndarray]:
+            return ratios.read(start, stop) | (guesses.read(start, stop) if guesses else {})
+
+        def episodes() -> Iterator[Steps]:
+            for rows in self._survey.whole_episodes(more):
+                q, v = (rows.get(name, 0 * rows["reward"]) for name in "qv")
+                yield Steps(rows[TIME], rows["reward"], rows["log_ratio"], rows["share"], q, v)
+
+        return weigh(episodes, self._survey.horizon, self._how.gamma)
+
+    def _coverage(self, data: Dataset) -> float:
+        """The chance that an episode of the policy's keeps to actions which the log has tried.
+
+        Sound weights average that. Without them, it is one less the value of a task that pays 1,
+        and ends, at the first state where the policy would do something new.
+        """
+        store, starts, leaves = Store(), np.zeros(2), 0
+        for number, (steps, unpadded) in enumerate(passes.each_batch(data)):
+            found = passes.untried(self._logger, steps, number), steps.extras[TIME] == 0
+            (now, after), first = unpadded(found)
+            store.append({"after": after})
+            starts += first.sum(), (first & ~now).sum()
+            leaves += after.sum()
+
+        def source(start: int, stop: int) -> Trajectory:
+            steps, after = data.source(start, stop), store.read(start, stop)["after"]
+            new = after & ~(steps.terminated | steps.truncated | steps.extras[OPEN])
+            return steps._replace(reward=np.float32(new), terminated=steps.terminated | new)
+
+        share = starts[1] / starts[0]
+        if share < LEAST_COVERAGE or not leaves:
+            return float(share)
+        scale = Scale(*np.float32([self._survey.horizon, 1, 0, 1]))
+        _, chance = self._values(replace(data, source=source), scale)
+        return float(share * np.clip(1 - chance.mean, 0, 1))
+
+    def _values(self, data: Dataset, scale: Scale) -> tuple[Store, Estimate]:
         """Each step's two values, and the policy's.
 
         Two halves' estimates differ by twice the error of the whole (McCarthy 1969).
         """
-        how, horizon = self._how, self._survey.horizon
-        reach = min(horizon, 1 / (1 - how.gamma + 1e-12))
-        steps = how.fqe_steps or int(np.clip(40 * reach, 2000, 40_000))
-        agent = FQE(gamma=how.gamma, hidden=how.fqe_hidden, policy_memory=memory)
-        values, store, starts = self._fitted(agent, data, steps), Store(), np.zeros((2, 2 * SPLITS))
+
+        def scales(start: int, stop: int) -> dict[str, Any]:
+            return {"scale": jax.tree.map(lambda x: np.full(stop - start, x), scale)}
+
+        how, data = self._how, self._chosen(data.with_extras(scales))
+        reach = min(self._survey.horizon, 1 / (1 - how.gamma + 1e-12))
+        certain = how.deterministic and not data.spec.actions.dimensions
+        agent = FQE(
+            gamma=how.gamma,
+            hidden=how.fqe_hidden,
+            n_step=min(LONGEST_SUM, self._survey.horizon) if certain else 1,
+            policy_memory=data.source(0, 1).extras["now"].memory.shape[-1],
+        )
+        steps = how.fqe_steps or int(np.clip((20 if certain else 40) * reach, *FQE_STEPS))
+        (values,) = self._stages(agent, data, [steps])
+        store, starts = Store(), np.zeros((2, 2 * SPLITS))
         for batch, unpadded in passes.each_batch(data):
             q, v, each, time = unpadded((*passes.by_values(values, batch), batch.extras[TIME]))
             store.append({"q": q, "v": v})
             starts += np.nansum(each[time == 0], 0, float), np.isfinite(each[time == 0]).sum(0)
         halves = (starts[0] / np.maximum(starts[1], 1)).reshape(2, SPLITS)
         error = math.sqrt(np.mean((halves[0] - halves[1]) ** 2) / 4)
-        mean, reach = float(halves.mean()), student_reach(SPLITS) * error
-        return store, Estimate(mean, mean - reach, mean + reach)
+        mean, margin = float(halves.mean()), student_reach(SPLITS) * error
+        return store, Estimate(mean, mean - margin, mean + margin)
 
-    def _fitted(self, agent: Agent, data: Dataset, steps: int) -> PurePolicy:
-        engine = offline_engine(Engine.of(agent, (NormalizeObs(),), data.spec, 1, steps))
+    def _stages(self, agent: Agent, data: Dataset, marks: list[int]) -> Iterator[PurePolicy]:
+        """A model after each of these numbers of updates."""
+        engine = offline_engine(Engine.of(agent, (NormalizeObs(),), data.spec, 1, marks[-1]))
         how = self._how.seed, self._how.device, Interrupts()
         runner = OfflineRunner(engine, data, *how, programs=self._programs)
         runner.start({})
-        for _ in runner.chunks_until(steps):
-            pass
-        return runner.state.policy
+        for mark in marks:
+            for _ in runner.chunks_until(mark):
+                pass
+            yield jax.tree.map(np.array, runner.state.policy)
 
 
 def _ending(steps: Trajectory) -> Trajectory:

@@ -1,5 +1,6 @@
 """A model of the policy that wrote a log. That may be several, so its numbers are a mixture."""
 
+import math
 from typing import Any
 
 import equinox as eqx
@@ -21,7 +22,7 @@ from canter.ops.distributions import Hybrid
 from canter.ops.likelihood import log_likelihood
 
 COMPONENTS = 6
-RARE, REACH = 0.01, 3  # a probability that counts as none; deviations that count as near
+RARE, REACH = 0.02, 4  # of an even share, what counts as none; deviations that count as near
 
 
 class Habits(Model):
@@ -51,11 +52,13 @@ class Habits(Model):
         near = jnp.abs(action.continuous - parts.mode().continuous) <= REACH * jnp.exp(
             parts.log_std
         )
-        return (jnp.exp(log_weight) * parts.probability_of(action) * near.all(-1)).sum(0) > RARE
+        chance = (jnp.exp(log_weight) * parts.probability_of(action) * near.all(-1)).sum(0)
+        return chance > RARE / max(math.prod(self.spec.actions.sizes), 2)
 
 
 class Logger(ReplayAgent):
     learning_rate: Scheduled = Linear(3e-3, 0)
+    layer_norm: bool = True
     max_grad_norm: float | None = 10.0
 
     def model(self, spec: Spec, key: Array) -> Habits:

@@ -25,9 +25,13 @@ from canter.replay.dataset import EPISODE, TIME, Dataset
 ROWS, IMAGE_ROWS = 4096, 128  # of one call
 
 
+def rows_at_once(data: Dataset) -> int:
+    return min(IMAGE_ROWS if data.spec.images else ROWS, 2 ** data.page_rows.bit_length())
+
+
 def each_batch(data: Dataset) -> Iterator[tuple[Trajectory, Callable[[Any], Any]]]:
     """Steps that are padded to one size, each with what takes the padding off a result."""
-    size = min(IMAGE_ROWS if data.spec.images else ROWS, 2 ** data.page_rows.bit_length())
+    size = rows_at_once(data)
     for steps in data.chunks(size):
         count = len(steps.first)
         padded = steps if count == size else rows_of(steps, np.arange(size) % count)
@@ -94,15 +98,25 @@ def _intend(
 
 
 @jax.jit
-def by_logger(logger: Any, steps: Trajectory) -> tuple[Array, Array]:
-    """The log-likelihood of each logged action, and whether the log has tried the policy's."""
-    obs, now, action = logger.see(steps.obs), steps.extras["now"], steps.action
-    if (sizes := logger.model.spec.actions.sizes) and now.chances.size:
-        action = action._replace(
-            discrete=jnp.stack(jnp.unravel_index(now.chances.argmax(-1), sizes), -1)
-        )
-    tried = logger.model.has_tried(obs, action._replace(continuous=now.numbers))
-    return logger.model.log_likelihood(obs, steps.action), 1.0 * tried
+def by_logger(logger: Any, steps: Trajectory) -> Array:
+    """The log-likelihood of each logged action."""
+    return logger.model.log_likelihood(logger.see(steps.obs), steps.action)
+
+
+@jax.jit
+def untried(logger: Any, steps: Trajectory, number: int) -> tuple[Array, Array]:
+    """Whether a draw of the policy's is new to the log, in each state and in its successor."""
+    sizes = logger.model.spec.actions.sizes
+
+    def is_new(obs: Observation, intent: Intent, key: Array) -> Array:
+        chosen = jax.random.categorical(key, jnp.log(intent.chances))
+        discrete = jnp.stack(jnp.unravel_index(chosen, sizes), -1) if sizes else steps.action[0]
+        return ~logger.model.has_tried(logger.see(obs), Action(discrete, intent.numbers))
+
+    keys, extras = jax.random.split(jax.random.key(number)), steps.extras
+    return is_new(steps.obs, extras["now"], keys[0]), is_new(
+        steps.next_obs, extras["next"], keys[1]
+    )
 
 
 @jax.jit

@@ -28,7 +28,7 @@ class Valuation:
     reasons: dict[str, str]
     effective_sample_size: float
     episodes: int
-    coverage: float  # the share of the policy's actions, in logged states, that the log has tried
+    coverage: float | None  # the share of the policy's episodes that keep to what the log has tried
     horizon: int
     gamma: float
     deterministic: bool
@@ -47,10 +47,8 @@ class Valuation:
             if found:
                 told = f"{found.mean:.6g} (95% interval {found.low:.6g} to {found.high:.6g})"
             lines.append(f"  {name:<9}  {TITLES[name]:<23}  {told}")
-        lines.append(
-            f"Effective sample size: {self.effective_sample_size:,.1f} of {self.episodes:,} "
-            f"episodes. The log covers {self.coverage:.0%} of the policy's actions."
-        )
+        size = f"{self.effective_sample_size:,.1f} of {self.episodes:,} episodes"
+        lines.append(f"The effective sample size is {size}.")
         return "\n".join([*lines, *self.warnings])
 
     @property
@@ -85,8 +83,8 @@ def doubts_of(weighed: Weighed) -> tuple[dict[str, str], list[str]]:
     error = ERRORS * math.sqrt(max(count / size - 1, 0) / max(count - 1, 1))  # relative to the mean
     if count >= FEW and log_mean + math.log1p(error) < math.log1p(-SLACK):
         reason = (
-            f"Importance sampling cannot tell: the log covers only {math.exp(log_mean):.0%} of "
-            "the episodes that the policy would play."
+            "Importance sampling cannot tell: its weights should average 1, but average "
+            f"{math.exp(log_mean):.2g}. The log lacks episodes that the policy would play."
         )
         return dict.fromkeys(NAMES, reason), []
     high = error < 1 and log_mean + math.log1p(-error) > math.log1p(SLACK)

@@ -33,9 +33,9 @@ class Arrays(Source):
             self._shapes = {name: arrays[name].shape for name in used}
             kinds = {name: arrays[name].dtype.kind for name in used}
         self.notes = ignored(self._names, self._roles)
-        single = next((self._shapes[n] for n, role in used.items() if role in SINGLE), ())
+        single: Any = next((self._shapes[n] for n, role in used.items() if role in SINGLE), ())
         usual = statistics.mode(shape[:1] for shape in self._shapes.values())
-        self._lead = single if len(single) == 2 and single[1] > 1 else usual
+        self._lead: tuple[int, ...] = single if len(single) == 2 and single[-1] > 1 else usual
         for name, role in used.items():
             shape = self._shapes[name]
             if kinds[name] not in "biuf" + "USO" * (role == "episode"):

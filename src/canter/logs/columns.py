@@ -122,7 +122,7 @@ def _named(role: str, stem: str, names: Mapping[int, str], label: str) -> dict[s
             key, index = found.get("key", "").replace("/", "."), found.get("inside")
             index = index or found.get("index")
             part = role_for(role, key if name.strip()[0].islower() else key.lower())
-            if parts[part].setdefault(index and int(index), place) != place:
+            if parts[part].setdefault(int(index) if index else None, place) != place:
                 raise DataError(f"{label} has the column {name!r} twice. Keep one.")
             loose |= {part} if found.get("mark", ".") != "." and part not in MASKS else set()
     groups = {}

@@ -83,7 +83,7 @@ class Episodes:
         self._named, self._counting, self._origin = bool(chunk[NEW][0]), False, np.inf
         if "step" in chunk:
             rises, starts = np.diff(chunk["step"])[~chunk[NEW][1:]], chunk["step"][chunk[NEW]]
-            self._counting = 2 * (rises == 1).sum() >= len(rises) > 0
+            self._counting = bool(2 * (rises == 1).sum() >= len(rises) > 0)
             usual = [first for first in (0, 1) if 2 * (starts == first).sum() >= len(starts)]
             self._origin = usual[0] if usual and self._counting else np.inf
             self._time = int(max(starts[0] - self._origin, 0))

@@ -82,7 +82,7 @@ def widened(space: Space, extents: Mapping[str, Extent]) -> Space:
         low, high = np.minimum(bounds(part)[0], low), np.maximum(bounds(part)[1], high)
         if choices(part):
             return _choices(low, high, part.shape) if (high - low).max() < MOST_OPTIONS else part
-        return Box(low.astype(part.dtype), high.astype(part.dtype), dtype=part.dtype)  # type: ignore[arg-type]
+        return Box(low.astype(part.dtype), high.astype(part.dtype), dtype=part.dtype)
 
     return _rebuilt(space, wider)
 

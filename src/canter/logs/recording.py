@@ -155,7 +155,9 @@ def record_log(
             return as_table(acting, steps)
 
         write(
-            path, spec, map(counted, _steps(policy and policy.pure, behaviour, ready, lanes, how))
+            path,
+            spec,
+            map(counted, _steps(policy.pure if policy else None, behaviour, ready, lanes, how)),
         )
     return found
 
@@ -246,7 +248,9 @@ def _on_host(
     obs, first = envs.reset(derive_seed(seed, "recording")), np.ones(lanes, bool)
 
     def act(leaves: Any, obs: Observation, memory: Array, time: Array) -> Any:
-        return behaviour(structure.unflatten(leaves), obs, memory, method_key(words, time))
+        return behaviour(
+            jax.tree.unflatten(structure, leaves), obs, memory, method_key(words, time)
+        )
 
     memory, rows = _blank(policy, lanes), []
     program = Program(act, choose_device("cpu", bool), leaves, obs, memory, np.int32(0))

@@ -38,8 +38,8 @@ class Source(ABC):
         """The column of one flat `element` of a role, and what the file has there."""
         return repr(role), str(value)
 
-    def bad(self, row: int, role: str, element: int, value: Any, needed: str) -> DataError:
-        column, text = self.cell(row, role, element, value)
+    def bad(self, row: Any, role: str, element: Any, value: Any, needed: str) -> DataError:
+        column, text = self.cell(row := int(row), role, int(element), value)
         found = f"holds {text[:60]!r}" if text.strip() else "is empty"
         return DataError(
             f"{self.label}, {self.place(row)}, column {column} {found}, where {needed} is "

@@ -115,7 +115,7 @@ class Dataset:
 
     def sample(self, most: int) -> Trajectory:
         """Every step if there are few, or else those of some random blocks."""
-        most, chosen, count = min(most, self.page_rows), [], 0
+        most, chosen, count = min(most, self.page_rows), list[int](), 0
         for block in np.random.default_rng(0).permutation(self.blocks).tolist():
             size = len(self.read(block * self.block_rows, (block + 1) * self.block_rows).first)
             chosen, count = chosen + [block] * bool(size), count + size

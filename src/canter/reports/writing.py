@@ -121,7 +121,9 @@ def _tasks(
         shared = (key for key in USUAL_METRICS if all(run.last(key) is not None for run in runs))
         key = metric or next(shared, "return_mean")
         other = "--metric chooses another."
-        skipped |= {str(run.path): f"It has no {key}. {other}" for run in runs if run.last(key) is None}
+        skipped |= {
+            str(run.path): f"It has no {key}. {other}" for run in runs if run.last(key) is None
+        }
         groups = groups_of([run for run in runs if run.last(key) is not None])
         merits = [sign * interquartile_mean([group.scores(key)]).mean for group in groups]
         if groups:

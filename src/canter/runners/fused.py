@@ -168,6 +168,7 @@ class FusedRunner(Runner):
     """Several seeds are a `vmap` of one. The number of iterations in a call is not compiled in."""
 
     name = "fused"
+    _leaves: list[Any]
 
     def __init__(
         self,
@@ -187,7 +188,7 @@ class FusedRunner(Runner):
         # The method's floats are arguments, so that runs which differ in them share a program.
         self._knobs = [np.float32(x) for x in jax.tree.leaves((engine.agent, engine.total_steps))]
 
-    @property  # type: ignore[override]
+    @property
     def state(self) -> State:
         return jax.tree.unflatten(self._structure, self._leaves).state
 

@@ -37,14 +37,14 @@ class HostRunner(Runner):
         self._learning = self._collecting = self._simulating = 0.0
 
     @property
-    def iteration(self) -> int:  # type: ignore[override]
+    def iteration(self) -> int:
         return self._stepper.iteration
 
     @iteration.setter
     def iteration(self, iteration: int) -> None:
         self._stepper.iteration = iteration
 
-    @property  # type: ignore[override]
+    @property
     def state(self) -> State:
         return self._stepper.state
 
