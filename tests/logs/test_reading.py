@@ -181,6 +181,8 @@ def test_names_and_paths_stay_text():
         ("obs,action,reward,done\n[1 2],0,1,0\n[1 2],0,1,0\n[1],0,1,1", "row 4.*a list of 2"),
         ("obs,action,reward,done,action_prob\n1,0,1,1,0", "'action_prob' holds '0'"),
         ("obs,action,reward,done,action_prob\n1,0,1,1,", "'action_prob' is empty"),
+        ("1,2\t0\tn/a\t0\t3,4\n3,4\t0\t1\t1\t5,6", "row 1, column 'reward' holds 'n/a'"),
+        ("episode\tobs\taction\tprofit\tdone\n1\t2\t0\t1\t1", "no column for reward"),
         (HEADER, "has no rows"),
         ("\n", "is empty"),
     ],

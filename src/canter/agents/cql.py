@@ -37,11 +37,11 @@ class CQL(OfflineAgent):
 
     search_space: ClassVar[dict[str, Any]] = OfflineAgent.search_space | {
         "conservative_weight": "log(0.1, 10)",
-        "softness": "log(0.003, 0.1)",
+        "softness": "log(0.005, 0.5)",
     }
 
     conservative_weight: Weight = 1.0
-    softness: Positive = 0.02
+    softness: Positive | None = None  # by default 0.2 for discrete actions, and else 0.02
     samples: Count = 4  # continuous actions from the policy, and as many uniform ones
     tau: Share = 0.01
 
@@ -70,14 +70,17 @@ class CQL(OfflineAgent):
             return self.discrete_update(model, state, batch, clock)
         return self.continuous_update(model, state, batch, key, clock)
 
-    def penalty(self, others: Array, logged: Array, log_density: Any = 0.0) -> tuple[Array, Array]:
+    def penalty(
+        self, unit: float, others: Array, logged: Array, log_density: Any = 0.0
+    ) -> tuple[Array, Array]:
         """The loss, and how far the soft maximum of the `others` lies above the logged value."""
-        gap = jax.nn.logsumexp(others / self.softness - log_density, -1) - logged / self.softness
-        return self.conservative_weight * self.softness**2 * gap.mean(), self.softness * gap
+        gap = unit * jax.nn.logsumexp(others / unit - log_density, -1) - logged
+        return self.conservative_weight * unit * gap.mean(), gap
 
     def discrete_update(
         self, model: QModel, state: State, batch: Trajectory, clock: Clock
     ) -> tuple[QModel, State, Metrics]:
+        unit = 0.2 if self.softness is None else self.softness
         target = q_targets(self, model, state.target, batch)
         batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
 
@@ -85,7 +88,7 @@ class CQL(OfflineAgent):
             features, _ = model.q.unroll(batch.obs, batch.memory[0], batch.first)
             policy = model.policy(features, batch.obs, 0.0)
             q = choose(policy.q, joint_index(model.spec.actions, batch.action))
-            penalty, gap = self.penalty(policy.legal(policy.q, ILLEGAL), q)
+            penalty, gap = self.penalty(unit, policy.legal(policy.q, ILLEGAL), q)
             loss, priority = self.weighted(batch, (q - target) ** 2, q - target)
             return loss + penalty, {"critic_loss": loss, "q": q, "gap": gap, **priority}
 
@@ -95,6 +98,7 @@ class CQL(OfflineAgent):
     def continuous_update(
         self, model: SoftActorCritic, state: State, batch: Trajectory, key: Array, clock: Clock
     ) -> tuple[SoftActorCritic, State, Metrics]:
+        unit = 0.02 if self.softness is None else self.softness
         keys, step = jax.random.split(key, 4), self.descent.step
         actor_memory, critic_memory = split_memory(batch.memory[0], model.actor)
         reward, discount, last = n_step(batch, self.gamma, self.n_step)
@@ -118,13 +122,13 @@ class CQL(OfflineAgent):
             situation, _ = critic.unroll(batch.obs, critic_memory, batch.first)
             others = critic.head(jnp.broadcast_to(situation, (len(tried), *situation.shape)), tried)
             logged = critic.head(situation, batch.action.continuous)
-            penalty, gap = self.penalty(jnp.moveaxis(others, 0, -1), logged, log_density)
+            penalty, gap = self.penalty(unit, jnp.moveaxis(others, 0, -1), logged, log_density)
             return loss + penalty, metrics | {"gap": gap}
 
         critic, critic_optimizer, fit = step(
             critic_loss, model.critic, state.critic_optimizer, clock, "critic"
         )
-        actor_loss = replace(model, critic=critic).actor_loss(batch, self.softness, keys[3])
+        actor_loss = replace(model, critic=critic).actor_loss(batch, unit, keys[3])
         actor, actor_optimizer, acting = step(
             actor_loss, model.actor, state.actor_optimizer, clock, "actor"
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 TRUE = "('true', 'yes', 't', 'y', 'wahr', 'vrai', 'verdadero')"
 FALSE = "('false', 'no', 'f', 'n', 'falsch', 'faux', 'falso')"
-NUMBER = re.compile(r"[-+\u2212]?[\d.,]+(e[-+]?\d+)?", re.I)
+NUMBER = re.compile(r"[-+\u2212]?[\d.,\xa0\u202f]+(e[-+]?\d+)?", re.I)
 SEPARATORS = r"[\s,;\[\]()]+"
 PAIR = re.compile(r"-?(0|[1-9]\d*),(0|[1-9]\d*)")  # two whole numbers, or one with a decimal comma
 
@@ -69,13 +69,13 @@ def macros(mark: str | None) -> str:
             ) end;
         create macro number(x) as coalesce(
             {plain if mark == "," else "try_cast(x as double)"},
-            spelled(replace(tidy(x), chr(8722), '-'))
+            spelled(translate(tidy(x), chr(8722) || chr(160) || chr(8239), '-'))
         );
         create macro flag(x) as coalesce(try_cast(x as double), case
             when lower(tidy(x)) in {TRUE} then 1 when lower(tidy(x)) in {FALSE} then 0
             else number(x) end);
         create macro items(x) as regexp_extract_all(
-            if(contains(x, ';'), replace(x, ',', '.'), x), '[^\s,;\[\]()]+'
+            if(contains(x, ';'), replace(x, ',', '.'), x), '[^\s,;"\[\]()]+'
         );
         create macro numbers(x) as list_transform(
             items(tidy(x)), lambda item: coalesce(try_cast(item as double), flag(item))

@@ -1,5 +1,6 @@
 """Queries in DuckDB. A user's text reaches one only as the value of a variable."""
 
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 
 from canter.logs.source import library
 
-LEAST_BYTES = 2**27  # with less, DuckDB cannot hold its own buffers
+LEAST_BYTES = 2**26  # for each thread; with less, DuckDB cannot hold its own buffers
 
 
 @contextmanager
@@ -25,7 +26,8 @@ def database(variables: Mapping[str, Any], memory: float = 0) -> Iterator[Any]:
         }
         if memory:
             memory = max(memory, LEAST_BYTES)
-            config |= {"memory_limit": f"{memory:.0f}B", "threads": int(memory // LEAST_BYTES)}
+            threads = min(int(memory // LEAST_BYTES), os.cpu_count() or 1)
+            config |= {"memory_limit": f"{memory:.0f}B", "threads": threads}
         with closing(library("duckdb").connect(config=config)) as connection:
             connection.execute("set enable_progress_bar = false")
             for name, value in variables.items():  # a query with parameters would not stream

@@ -10,7 +10,7 @@ import numpy as np
 from canter.core.errors import DataError
 from canter.core.trees import joined, rows_of
 from canter.logs.columns import MASKS, role_of
-from canter.logs.ordering import NEW, ROW, Unordered, in_file_order, in_sorted_order
+from canter.logs.ordering import KNOWN, NEW, ROW, Unordered, in_file_order, in_sorted_order
 from canter.logs.source import Source
 from canter.replay.dataset import EPISODE, LAST, OPEN, TIME
 from canter.replay.store import Columns, Store
@@ -87,16 +87,6 @@ class Episodes:
             usual = [first for first in (0, 1) if 2 * (starts == first).sum() >= len(starts)]
             self._origin = usual[0] if usual and self._counting else np.inf
             self._time = int(max(starts[0] - self._origin, 0))
-        given = [role.removeprefix("next_") for role in chunk if role_of(role) == "next_obs"]
-        for role in {*given, *(self._observed if given else ())} - (MASKS.keys() - given):
-            now, after = (
-                chunk[r].shape[1:] if r in chunk else None for r in (role, f"next_{role}")
-            )
-            if now is None or after is None or np.prod(now) != np.prod(after):
-                raise DataError(
-                    f"In {self.source.label}, {role} has the shape {now} and next_{role} has "
-                    f"{after}. Make them alike, or say --column next_obs=none."
-                )
 
     def _add(self, chunk: Columns) -> None:
         """Keep all rows but the last, which only shows what follows them."""
@@ -105,7 +95,8 @@ class Episodes:
         if not count:
             return
         terminated, truncated = now.get("terminated", no), now.get("truncated", no)
-        ended, (given, known) = terminated | truncated, self._given_successors(now)
+        ended, known = terminated | truncated, now[KNOWN]
+        given = {role: now[f"next_{role}"] for role in self._observed if f"next_{role}" in now}
         jumps = (
             np.logical_or.reduce([no, *(_differ(x, after[r]) for r, x in given.items())]) & known
         )
@@ -162,20 +153,6 @@ class Episodes:
         }
         self.counts.update({name: int(x.sum()) for name, x in flags.items()})
 
-    def _given_successors(self, now: Columns) -> tuple[Columns, np.ndarray]:
-        """Those in the file, in the form of observations, and the rows that have them."""
-        given = {r: now[f"next_{r}"] for r in self._observed if f"next_{r}" in now}
-        known = np.full(len(now[NEW]), bool(given))
-        for values in (x for x in given.values() if x.dtype.kind == "f"):
-            known &= ~np.isnan(values.reshape(len(known), -1)[:, 0])
-        with np.errstate(invalid="ignore"):
-            typed = {r: x.astype(now[r].dtype, copy=False) for r, x in given.items()}
-        for role, values in given.items():
-            if values is not typed[role] and (lost := _differ(values, typed[role]) & known).any():
-                at, needed = lost.argmax(), f"a value of the type of {role}"
-                raise self.source.bad(now[ROW][at], f"next_{role}", 0, values[at], needed)
-        return {role: x.reshape(now[role].shape) for role, x in typed.items()}, known
-
     def _rises(self, now: Columns, after: Columns) -> np.ndarray:
         """The steps from each row to the next of its episode."""
         rise = after["step"] - now["step"] if "step" in now else np.ones(len(now[NEW]))
@@ -191,6 +168,8 @@ class Episodes:
     def _measure(self, *tables: Columns) -> None:
         for role, x in (item for table in tables for item in table.items() if len(item[1])):
             old = self.extents.get(role)
+            if old and not old.whole and role_of(role) == "obs":
+                continue  # they are amounts, whose range decides nothing
             whole = x.dtype.kind != "f" or (
                 (not old or old.whole) and bool((x == np.rint(x)).all())
             )

@@ -4,16 +4,19 @@ Episodes go by the length of their names and then by the names, which puts numbe
 """
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from canter.core.errors import DataError
 from canter.logs.columns import MASKS, role_of
 from canter.logs.database import database
 from canter.logs.source import Source, library, reading
-from canter.replay.store import Columns, layout_of, packed, unpacked
+from canter.replay.store import Columns, Store
 
 ROW, NEW = "$row", "$new"  # its number in the file; whether its episode is not the last row's
+KNOWN = "$known"  # whether the file gives its successor
 CHUNKS_IN_MEMORY = 32
 
 
@@ -22,11 +25,20 @@ class Unordered(Exception):
 
 
 def in_file_order(source: Source, memory: float) -> Iterator[Columns]:
-    return _marked(_checked(source, memory))
+    return _ahead(_marked(_checked(source, memory)))
 
 
 def in_sorted_order(source: Source, memory: float) -> Iterator[Columns]:
-    return _marked(_sorted(source, memory))
+    return _ahead(_marked(_sorted(source, memory)))
+
+
+def _ahead(items: Iterator[Any]) -> Iterator[Any]:
+    """Each item is made in another thread, while the one before it is used."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 def _checked(source: Source, memory: float) -> Iterator[tuple[Any, Columns]]:
@@ -42,7 +54,10 @@ def _checked(source: Source, memory: float) -> Iterator[tuple[Any, Columns]]:
             names = names.cast("string")
         columns = {role: _valid(source, role, values, row) for role, values in chunk.items()}
         count = len(next(iter(columns.values())))
-        yield names, columns | {ROW: np.arange(row, row + count)}
+        yield (
+            names,
+            columns | _successors(source, columns, row) | {ROW: np.arange(row, row + count)},
+        )
         row += count
 
 
@@ -71,6 +86,29 @@ def _valid(source: Source, role: str, given: np.ndarray, row: int) -> np.ndarray
     return values.astype(bool) if flags else values
 
 
+def _successors(source: Source, columns: Columns, row: int) -> Columns:
+    """In the form of the observations, and which rows have them. Masks need not be given."""
+    given = {name[5:]: x for name, x in columns.items() if role_of(name) == "next_obs"}
+    observed = {role: x for role, x in columns.items() if role_of(role) == "obs"}
+    known, typed = np.full(len(next(iter(observed.values()))), bool(given)), {}
+    for role in {*given, *(observed.keys() - MASKS.keys() if given else ())}:
+        now, after = observed.get(role, known[:0]), given.get(role, known[:0])
+        if now.size != after.size:
+            raise DataError(
+                f"In {source.label}, {role} has {now.size // len(known)} numbers and next_{role} "
+                f"has {after.size // len(known)}. Make them alike, or say --column next_obs=none."
+            )
+        flat = after.reshape(len(after), -1)
+        known &= ~(missing := np.isnan(flat[:, :1]))[:, 0]
+        with np.errstate(invalid="ignore"):
+            cast = flat.astype(now.dtype, copy=False)
+        for at, element in np.argwhere((cast != flat) & ~missing)[:1] if cast is not flat else ():
+            needed = f"a {now.dtype}, as in {role}"
+            raise source.bad(row + at, f"next_{role}", element, flat[at, element], needed)
+        typed[f"next_{role}"] = cast.reshape(now.shape)
+    return dict(sorted(typed.items())) | {KNOWN: known}
+
+
 def _marked(chunks: Iterator[tuple[Any, Columns]]) -> Iterator[Columns]:
     arrow, compute = library("pyarrow"), library("pyarrow.compute")
     name, step = arrow.array([""]), -np.inf  # of the row before
@@ -91,21 +129,17 @@ def _marked(chunks: Iterator[tuple[Any, Columns]]) -> Iterator[Columns]:
 
 
 def _sorted(source: Source, memory: float) -> Iterator[tuple[Any, Columns]]:
-    """DuckDB sorts beyond memory. Each row travels through it as bytes."""
-    arrow = library("pyarrow")
-    with reading(source.label, "a table to sort"), database({}, memory) as connection:
-        connection.execute("create temp table rows (name text, step double, row bigint, data blob)")
-        for names, columns in _checked(source, memory):
-            records = packed(columns, layout := layout_of(columns))
-            buffers = [None, arrow.py_buffer(records.view(np.uint8))]
-            data = arrow.Array.from_buffers(arrow.binary(layout.itemsize), len(records), buffers)
-            keys = names, columns.get("step", columns[ROW]), columns[ROW]
-            connection.from_arrow(arrow.table([*keys, data], names=[*"abcd"])).insert_into("rows")
+    """DuckDB sorts the keys, beyond memory if need be, while the rows wait on disk."""
+    arrow, store = library("pyarrow"), Store()
+    with reading(source.label, "a table to sort"), database({}, 0.6 * memory) as connection:
+        connection.execute("create temp table keys (name text, step double, row bigint)")
+        for names, columns in _ahead(_checked(source, memory)):
+            store.append(columns)
+            keys = [names, columns.get("step", columns[ROW]), columns[ROW]]
+            connection.from_arrow(arrow.table(keys, names=[*"abc"])).insert_into("keys")
         ordered = connection.sql(
-            "select name, data from rows order by length(name), name, step, row"
+            "select name, row from keys order by length(name), name, step, row"
         )
-        rows = max(int(memory / CHUNKS_IN_MEMORY / layout.itemsize), 1)
-        for names, data in ordered.to_arrow_reader(rows):
-            data = data.cast(arrow.binary(layout.itemsize))
-            start = data.offset * layout.itemsize
-            yield names, unpacked(np.frombuffer(data.buffers()[1], layout, len(data), start))
+        size = max(int(2 * memory / CHUNKS_IN_MEMORY / store.layout.itemsize), 1)
+        for names, rows in ordered.to_arrow_reader(size):
+            yield names, store.take(rows.to_numpy())

@@ -19,7 +19,7 @@ SEPARATORS = ",;\t|"
 MOST_TITLES = 50  # rows above the header
 LONGEST_LINE = 2**24
 EASYRL = "obs", "action", "reward", "terminated", "next_obs"
-NUMBERS = r"\s*[\[(]?[-+\d.,e\s]+[\])]?\s*"
+NUMBERS = r"[\s\[(]*[-+.\d][-+\d.,e\s]*[\s\])]*"
 
 
 class Separated(Table):
@@ -64,7 +64,8 @@ class Separated(Table):
         for above in range(MOST_TITLES):
             for separator, records in zip(SEPARATORS, tables, strict=True):
                 line, names = next(records, (0, []))
-                if separator == "\t" and not mapping and _is_easyrl(names):
+                headed = any(words > 2 for words, _ in complaints)
+                if separator == "\t" and not (mapping or headed) and _is_easyrl(names):
                     self.commas_part_lists = True
                     self.notes.append("It has no header, so it is read as EasyRL's lines.")
                     return separator, above, list(EASYRL)
@@ -96,6 +97,8 @@ class JsonLines(Table):
             connection.execute(f"from {objects} limit 1000")
             found = (_paths(json.loads(text)) for (text,) in iter(connection.fetchone, None))
             paths = {path: None for each in found for path in each if path}
+        if not paths:
+            raise DataError(f"{label} holds no objects. Give one for each step, a line each.")
         keys = [path for path in paths if not any(path == other[:-1] for other in paths)]
         escaped = ([key.replace("~", "~0").replace("/", "~1") for key in path] for path in keys)
         self.variables["keys"] = ["/" + "/".join(path) for path in escaped]
@@ -118,8 +121,9 @@ def _opened(path: Path) -> IO[str]:
 
 
 def _is_easyrl(row: list[str]) -> bool:
-    numbers = (re.fullmatch(NUMBERS, cell, re.I) for cell in [*row[:3], *row[4:5]])
-    return len(row) >= len(EASYRL) and all(numbers) and not "".join(row[len(EASYRL) :]).strip()
+    """A row with a bad cell is one too, or it would be passed over as a title."""
+    numbers = sum(bool(re.fullmatch(NUMBERS, cell, re.I)) for cell in row)
+    return len(row) >= len(EASYRL) and numbers > 1 and not "".join(row[len(EASYRL) :]).strip()
 
 
 def _paths(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

@@ -44,7 +44,8 @@ def as_table(spec: Spec, steps: Trajectory) -> Table:
         "next_obs": raw(steps.next_obs),
     }
     if "log_prob" in steps.extras:
-        table["action_prob"] = np.exp(steps.extras["log_prob"], dtype=float)
+        digits, exponent = np.frexp(np.exp(steps.extras["log_prob"], dtype=float))
+        table["action_prob"] = np.ldexp(np.float64(np.float32(digits)), exponent)  # 0.5 stays 0.5
     return table
 
 
