@@ -1,6 +1,5 @@
 """Queries in DuckDB. A user's text reaches one only as the value of a variable."""
 
-import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -10,24 +9,26 @@ from typing import Any
 
 from canter.logs.source import library
 
-LEAST_BYTES = 2**26  # for each thread; with less, DuckDB cannot hold its own buffers
+LEAST_BYTES = 2**27  # with less, DuckDB cannot hold its own buffers
+SETTINGS = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    # Each thread holds a part of a file, and two keep up with the one that takes their rows.
+    "threads": 2,
+    "read_ahead_depth": 0,
+    "enable_external_file_cache": False,
+    "allocator_flush_threshold": "8MB",
+    "allocator_bulk_deallocation_flush_threshold": "8MB",
+}
 
 
 @contextmanager
 def database(variables: Mapping[str, Any], memory: float = 0) -> Iterator[Any]:
     """One that downloads no extension, and spills to a temporary folder beyond `memory` bytes."""
     with tempfile.TemporaryDirectory() as folder:
-        config = {
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "python_enable_replacements": False,
-            "enable_external_file_cache": False,
-            "temp_directory": folder,
-        }
-        if memory:
-            memory = max(memory, LEAST_BYTES)
-            threads = min(int(memory // LEAST_BYTES), os.cpu_count() or 1)
-            config |= {"memory_limit": f"{memory:.0f}B", "threads": threads}
+        limit = {"memory_limit": f"{max(memory, LEAST_BYTES):.0f}B"} if memory else {}
+        config = SETTINGS | limit | {"temp_directory": folder}
         with closing(library("duckdb").connect(config=config)) as connection:
             connection.execute("set enable_progress_bar = false")
             for name, value in variables.items():  # a query with parameters would not stream

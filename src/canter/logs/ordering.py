@@ -4,7 +4,6 @@ Episodes go by the length of their names and then by the names, which puts numbe
 """
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -25,20 +24,11 @@ class Unordered(Exception):
 
 
 def in_file_order(source: Source, memory: float) -> Iterator[Columns]:
-    return _ahead(_marked(_checked(source, memory)))
+    return _marked(_checked(source, memory))
 
 
 def in_sorted_order(source: Source, memory: float) -> Iterator[Columns]:
-    return _ahead(_marked(_sorted(source, memory)))
-
-
-def _ahead(items: Iterator[Any]) -> Iterator[Any]:
-    """Each item is made in another thread, while the one before it is used."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item
+    return _marked(_sorted(source, memory))
 
 
 def _checked(source: Source, memory: float) -> Iterator[tuple[Any, Columns]]:
@@ -133,7 +123,7 @@ def _sorted(source: Source, memory: float) -> Iterator[tuple[Any, Columns]]:
     arrow, store = library("pyarrow"), Store()
     with reading(source.label, "a table to sort"), database({}, 0.6 * memory) as connection:
         connection.execute("create temp table keys (name text, step double, row bigint)")
-        for names, columns in _ahead(_checked(source, memory)):
+        for names, columns in _checked(source, memory):
             store.append(columns)
             keys = [names, columns.get("step", columns[ROW]), columns[ROW]]
             connection.from_arrow(arrow.table(keys, names=[*"abc"])).insert_into("keys")
