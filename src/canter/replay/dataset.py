@@ -71,12 +71,11 @@ class Dataset:
     @cached_property
     def page_rows(self) -> int:
         """How many rows may be held at once. There can be an old page, a new one and its copy."""
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.source(0, 1)))
-        return min(max(int(self.memory / 4 / size), BLOCK_ROWS[0]), self.rows)
+        return self._rows_in(self.memory / 4)
 
-    @property
+    @cached_property
     def chunk_rows(self) -> int:
-        return min(self.page_rows, CHUNK_ROWS)
+        return min(self._rows_in(self.memory / 32), CHUNK_ROWS)
 
     @property
     def block_rows(self) -> int:
@@ -89,7 +88,7 @@ class Dataset:
     def chunks(self, size: int | None = None) -> Iterator[Trajectory]:
         """Every step in order, `size` at a time but for the last."""
         size, waiting = size or self.chunk_rows, list[Trajectory]()
-        reach = max(size, self.chunk_rows // 4)
+        reach = max(size, self.chunk_rows)
         for start in range(0, self.rows, reach):
             steps = joined([*waiting, self.read(start, start + reach)])
             whole = len(steps.first) // size * size
@@ -122,6 +121,10 @@ class Dataset:
             if count >= most:
                 break
         return self.gathered(sorted(chosen), min(count, most))[0]
+
+    def _rows_in(self, memory: float) -> int:
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.source(0, 1)))
+        return min(max(int(memory / size), BLOCK_ROWS[0]), self.rows)
 
 
 class Pages:
