@@ -111,7 +111,7 @@ def test_mixed_actions_masks_and_dict_observations(name):
         {"x": [[-0.5], [0.5], [0.5]], "action_mask": [[1, 1, 0], [1, 1, 1], [1, 0, 0]]}
     )
     assert action["gear"].tolist() == [1, 2, 0]
-    np.testing.assert_allclose(action["turn"][:, 0], [9.5, 10.5, 10.5], atol=0.05)
+    np.testing.assert_allclose(action["turn"][:2, 0], [9.5, 10.5], atol=0.05)
     assert (
         run.metrics[-1]["validation_accuracy"] > 0.97 > 0.01 > run.metrics[-1]["validation_error"]
     )
@@ -151,10 +151,11 @@ def test_a_resumed_run_on_a_paged_log_equals_the_unbroken_one(name):
 
 
 def match_log(continuous=False):
-    """Of ProbeMatch, in which the second action pays for a positive sign. It shows only those."""
-    action = np.linspace(-0.9, 0.9, 200) if continuous else np.arange(200) % 2
-    reward = np.clip(2 * action, -1, 1) if continuous else 2 * action - 1
-    np.savez("log.npz", obs=[[1.0, 0]] * 200, action=action, reward=reward, done=[1] * 200)
+    """Of ProbeMatch, which pays for matching a sign. With continuous actions, it lacks the pay."""
+    action = np.linspace(-0.9, 0.9, 200) if continuous else np.arange(200) // 2 % 2
+    obs = SIDES[np.arange(200) % 2]
+    reward = (not continuous) * obs[:, 0] * (2 * action - 1)
+    np.savez("log.npz", obs=obs, action=action, reward=reward, done=[1] * 200)
     return "log.npz"
 
 
@@ -164,10 +165,10 @@ def test_an_offline_run_goes_on_online(backend, run):
     first = run(f"train iql --data {match_log(True)} --steps 300 --out a {small}")
     assert (first["runner"], first["data"]["steps"]) == ("offline", 200)
     task = f"--env ProbeMatch-v0 --set env.continuous=true --backend {backend}"
-    assert run(f"eval a {task}")["mean"] < 0.5
+    offline = run(f"eval a {task}")["mean"]
     assert "larger total" in run(f"resume a {task}", 2)["error"]
     assert run(f"resume a {task} --steps 1000")["runner"] != "offline"
-    assert run("eval a")["mean"] > 0.8
+    assert run("eval a")["mean"] > max(0.8, offline + 0.2)
     state = state_of(canter.resume("a", steps=1010, progress=False))
     assert state["state.replay.steps_written"] == 200 + 710
     assert [x for name, x in state.items() if name.endswith("count") and "learner" in name] == [

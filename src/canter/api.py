@@ -13,7 +13,7 @@ from canter.analysis.sweep import Sweep, points_of
 from canter.config import Plan, flat_settings, flatten, is_id
 from canter.core.env import Env, HostEnv
 from canter.core.errors import SettingError
-from canter.core.parsing import coerce
+from canter.core.parsing import coerce, listed
 from canter.core.policy import Policy
 from canter.core.settings import Count, Natural
 from canter.envs.options import EnvOptions
@@ -24,7 +24,7 @@ from canter.jobs import Job
 from canter.judging.judge import Judge, Judging
 from canter.judging.valuation import Valuation
 from canter.logs.columns import Missing
-from canter.logs.log import USUAL_MEMORY, read_log
+from canter.logs.log import USUAL_MEMORY, Log, read_log
 from canter.logs.recording import Recorded, Recording, record_log
 from canter.logs.writing import writer_for
 from canter.progress import Progress
@@ -38,6 +38,7 @@ from canter.viewing.playing import play as play_episodes
 from canter.viewing.stage import Episode
 
 Place = str | PathLike[str]
+NEEDED_TO_JUDGE = "reward", "action_prob"  # though a run may have done without them
 
 
 def train(
@@ -140,7 +141,7 @@ def ope(
     held_out: bool = False,
     best: bool = False,
     trust: bool = False,
-    progress: bool = False,
+    progress: bool = True,
     **settings: Any,
 ) -> Valuation:
     """Estimate a policy's return from another policy's log, with no environment.
@@ -151,12 +152,14 @@ def ope(
     ready, how = _policy_of(policy, best, trust), Judging(**settings)
     folder = None if isinstance(policy, Policy) else Folder(Path(policy))
     stored = folder.read_settings() if folder and folder.is_run() else {"options": {}}
+    own = {} if isinstance(data, Log) else stored["options"].get("columns", {})
+    own = {role: name for role, name in own.items() if listed(name) or role not in NEEDED_TO_JUDGE}
     try:
-        log = read_log(data, columns, data_memory)
+        log = read_log(data, own | dict(columns or {}), data_memory)
     except Missing:
-        if columns or not stored["options"].get("columns"):
+        if not own:
             raise
-        log = read_log(data, stored["options"]["columns"], data_memory)
+        log = read_log(data, columns, data_memory)
     Progress("", 0, coerce("progress", progress, bool)).say(str(log))
     taught = (stored.get("log") or {}).get("checksum") == log.facts["checksum"]
     share = stored["options"]["validation"] if taught and stored["runner"] == "offline" else 0

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Any, Self
 
 from canter.analysis.measures import Measure, label_of
@@ -59,8 +60,8 @@ class Options(EnvOptions):
     ope_every: Count | None = None
 
     def __init__(self, **given: Any) -> None:
-        data = given.get("data") or ()
-        data = [*map(_absolute, data if isinstance(data, list | tuple) else [data])]
+        data = () if given.get("data") is None else given["data"]
+        data = [*map(_to_keep, data if isinstance(data, list | tuple) else [data])]
         super().__init__(**given | {"data": data})
 
     @property
@@ -327,10 +328,10 @@ def flatten(settings: Mapping[Any, Any]) -> dict[str, Any]:
     return flat
 
 
-def _absolute(log: Any) -> Any:
-    """A run can then be resumed from any folder. What is no file may be a Minari id."""
+def _to_keep(log: Any) -> Any:
+    """A path that holds from any folder, or a Minari id. Arrays must not be stored as settings."""
     if not isinstance(log, str | os.PathLike):
-        return log
+        return MappingProxyType(log) if isinstance(log, dict) else log
     path = Path(log).expanduser()
     return str(path.absolute()) if path.exists() else os.fspath(log)
 

@@ -27,7 +27,7 @@ from canter.judging.judge import Judge, Judging
 from canter.keeper import Keeper
 from canter.logs.log import Log
 from canter.progress import Progress
-from canter.run import Report, Run, starting_spec, starting_weights
+from canter.run import Report, Run, starting_weights
 from canter.runners.offline import absorb, go_online
 from canter.runners.runner import Runner, trimmed
 from canter.stopping import stop_reason
@@ -87,14 +87,17 @@ class Loop:
 
     def _make_runner(self) -> Runner:
         plan, env, log, saved = self.plan, self._env, self._data_log, self._saved
-        earlier = Spec.from_json(saved[0].manifest["spec"]) if saved else starting_spec(plan)
-        engine = engine_for(plan, env, log, earlier)
+        engine = engine_for(
+            plan, env, log, Spec.from_json(saved[0].manifest["spec"]) if saved else None
+        )
         self._weights = {} if saved else starting_weights(plan, engine.spec)
         self._data = log.dataset(engine.spec) if log else None
         how = self._seeds, self._env_seed, self._interrupts
         runner = runner_for(plan, engine, env, self._data, *how)
         for checkpoint in saved:
             _require_continuable(checkpoint.manifest, runner)
+        if log and saved and saved[0].manifest["log"]["checksum"] != log.facts["checksum"]:
+            self._progress.say("This is not the log that the run had so far.")
         if log and engine.spec.origin == FROM_LOG:
             self._progress.say(f"From the log's values: {engine.spec}")
         return runner

@@ -7,7 +7,7 @@ from typing import Any
 
 from canter.config import Options, Plan
 from canter.core.env import Env, HostEnv
-from canter.core.errors import SettingError
+from canter.core.errors import DataError, SettingError
 from canter.core.interrupts import Interrupts
 from canter.core.spec import FROM_LOG, Spec
 from canter.envs.goals import judge_of
@@ -15,6 +15,7 @@ from canter.envs.protocols import origin_of
 from canter.envs.sources import is_free
 from canter.logs.log import Log, read_log
 from canter.replay.dataset import Dataset
+from canter.run import starting_spec
 from canter.runners.engine import Engine
 from canter.runners.fused import FusedRunner
 from canter.runners.host import HostRunner
@@ -27,15 +28,18 @@ def log_of(plan: Plan) -> Log | None:
     return read_log(options.data, options.columns, options.data_memory) if options.data else None
 
 
-def spec_for(plan: Plan, env: Env | HostEnv | None, log: Log | None, earlier: Spec | None) -> Spec:
-    """`earlier` is that of the weights which the run starts from.
+def spec_for(plan: Plan, env: Env | HostEnv | None, log: Log | None, saved: Spec | None) -> Spec:
+    """`saved` is that of a run which is resumed.
 
-    Spaces that came from a log stay if they fit, since the weights act on their scale.
+    Weights act on the scale of their own spaces, so where a log is involved those stay if they fit.
     """
-    agent, options = plan.agent, plan.options
+    agent, options, earlier = plan.agent, plan.options, saved or starting_spec(plan)
     facts: dict[str, Any]
     if env is None:
         assert log is not None
+        with suppress(*() if saved else (DataError,)):
+            if earlier:
+                return log.dataset(earlier).spec
         found = log.spec(agent.action_range)
         spaces = found.obs.space, found.actions.space
         facts = {"stack": found.stack, "overlay": found.overlay, "origin": found.origin}
@@ -46,7 +50,7 @@ def spec_for(plan: Plan, env: Env | HostEnv | None, log: Log | None, earlier: Sp
             "overlay": plan.protocol.overlay,
             "origin": origin_of(plan.env, options.env_kwargs),
         }
-    if earlier and earlier.origin == FROM_LOG:
+    if env is not None and earlier and earlier.origin == FROM_LOG:
         with suppress(SettingError):
             earlier.require_fit(*spaces)
             return earlier
@@ -54,9 +58,9 @@ def spec_for(plan: Plan, env: Env | HostEnv | None, log: Log | None, earlier: Sp
 
 
 def engine_for(
-    plan: Plan, env: Env | HostEnv | None, log: Log | None = None, earlier: Spec | None = None
+    plan: Plan, env: Env | HostEnv | None, log: Log | None, saved: Spec | None = None
 ) -> Engine:
-    options, spec = plan.options, spec_for(plan, env, log, earlier)
+    options, spec = plan.options, spec_for(plan, env, log, saved)
     lanes = env.num_envs if isinstance(env, HostEnv) else options.num_envs
     how = options.steps, options.debug_nans, None if plan.is_offline else partial(judge_of, env)
     engine = Engine.of(plan.agent, plan.addons, spec, lanes or plan.agent.usual_envs, *how)

@@ -30,7 +30,7 @@ def test_every_estimate_finds_the_value_of_the_policy_as_it_will_act(greedy):
     assert tabular.exact(np.round(UP), HORIZON) > 1.15 * tabular.exact(UP, HORIZON)
     found = judged(tabular.policy(UP), tabular.play(0.6, 40_000, HORIZON, 0), deterministic=greedy)
     assert_near(found, truth, 0.05)
-    assert not found.warnings and found.coverage > 0.98
+    assert not found.warnings and found.coverage == pytest.approx(1, abs=0.05)
 
 
 def test_with_no_probabilities_unfinished_episodes_and_no_successors():

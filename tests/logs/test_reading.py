@@ -105,6 +105,7 @@ FORMATS = {
         "lines.txt",
     ),
     "arrays": lambda: EPISODE,
+    "frame": lambda: as_table(EPISODE),
 }
 
 

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import gymnasium
@@ -16,6 +17,7 @@ from canter.ops.distributions import Hybrid
 from canter.ops.likelihood import log_likelihood, uniform_log_likelihood
 from tests.tabular import linear_policy
 
+STORED = Path(__file__).parent / "stored"
 FILES = "log.parquet", "log.npz", "log-v0"
 
 
@@ -65,17 +67,28 @@ def test_frames_and_every_other_part_come_back_exactly(name):
         canter.record(env, name)
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("stored", sorted(STORED.glob("*/log*")), ids=lambda path: path.name)
+def test_data_sets_of_every_stored_format_open_whole(stored):
+    """tests/io/store.py wrote these. They must never be written again."""
+    log, expected = canter.read_log(stored), json.loads(stored.with_name("steps.json").read_text())
+    assert jax.tree.map(np.ndarray.tolist, log.steps()) == expected
+    assert log.spec().actions.space == Box(-2, 2)
+
+
 def cartpole_policy():
     task = gymnasium.make("CartPole-v1")
     gains = np.outer([0, 0, 1, 0], [-1, 1])
     return linear_policy(task.observation_space, task.action_space, gains)
 
 
-@pytest.mark.parametrize("backend", ["native", "gymnasium"])
-def test_a_noisy_policy_is_logged_with_its_probabilities(backend):
-    policy = cartpole_policy()
-    how = {"episodes": 50, "epsilon": 0.3, "backend": backend}
-    found = canter.record(policy, "a.parquet", "CartPole-v1", **how)
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_noisy_policy_is_logged_with_its_probabilities(fused):
+    policy, env = (
+        cartpole_policy(),
+        "CartPole-v1" if fused else gymnasium.make_vec("CartPole-v1", 3),
+    )
+    found = canter.record(policy, "a.parquet", env, episodes=50, epsilon=0.3)
     table = pq.read_table(found).to_pydict()
     usual = policy(np.float32(table["obs"])) == table["action"]
     np.testing.assert_allclose(table["action_prob"], np.where(usual, 0.85, 0.15), rtol=1e-6)

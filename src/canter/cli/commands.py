@@ -179,7 +179,7 @@ def check(args: Namespace) -> Result:
     for name, method in METHODS.items():
         with suppress(SettingError):
             method().check(found.spec)
-            suited.append(name)
+            suited += [] if method.offline else [name]
     spaces = {"observation_space": found.spec.obs.space, "action_space": found.spec.actions.space}
     data: dict[str, Any] = {name: " ".join(str(space).split()) for name, space in spaces.items()}
     lines = [f"{name}: {space}" for name, space in data.items()]

@@ -11,7 +11,7 @@ import numpy as np
 
 from canter.addons.normalize import NormalizeObs
 from canter.agents.needs import MOST_ACTIONS
-from canter.analysis.statistics import Estimate, student_reach
+from canter.analysis.statistics import Estimate, mean_of, student_reach
 from canter.core.agent import Agent
 from canter.core.errors import DataError
 from canter.core.interrupts import Interrupts
@@ -78,7 +78,7 @@ class Judge:
             spec = spec.with_actions(widened(spec.actions.space, log.extents))
         self._how, self._all, self._notes = how, log.dataset(spec), list[str]()
         self._programs, self._held_out = {} if programs is None else programs, held_out
-        self._logged = log.has_probabilities
+        self._logged, self._facts = log.has_probabilities, log.facts
         if not self._logged:
             self._notes.append(
                 "The log has no action_prob, so the logging policy was fitted to it. The "
@@ -126,21 +126,24 @@ class Judge:
             how.deterministic,
             not self._logged,
             survey.logged_return,
+            self._facts,
             notes + self._notes,
         )
 
     @cached_property
     def _logger(self) -> PurePolicy:
-        """The stage of its fit that best predicts held-out episodes. A small log is soon learned
-        by heart, and every logged action would then seem certain.
+        """The last stage of its fit, unless an earlier one clearly predicts new episodes better.
+
+        A small log is soon learned by heart, and every logged action would then seem certain.
         """
         (taught, held_out), agent = self._all.split(0.1), Logger()
         steps = int(np.clip(30 * taught.rows / agent.batch_size, *LOGGER_STEPS))
-        sample, stages = held_out.sample(passes.rows_at_once(held_out)), []
-        for stage in self._stages(agent, taught, [steps >> n for n in reversed(range(7))]):
-            fit = np.sum(passes.by_logger(stage, sample)) if len(sample.first) else 0
-            stages.append((np.nan_to_num(fit, nan=-np.inf), len(stages), stage))
-        return max(stages)[-1]
+        *earlier, best = self._stages(agent, taught, [steps >> n for n in reversed(range(7))])
+        sample = held_out.sample(passes.rows_at_once(held_out))
+        for stage in reversed(earlier) if len(sample.first) else ():
+            gain = np.subtract(*(passes.by_logger(one, sample) for one in (stage, best)))
+            best = stage if mean_of(gain).low > 0 else best
+        return best
 
     def _chosen(self, data: Dataset) -> Dataset:
         return data.split(self._held_out)[1] if self._held_out else data

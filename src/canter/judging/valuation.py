@@ -34,6 +34,7 @@ class Valuation:
     deterministic: bool
     fitted_probabilities: bool
     logged_return: float
+    data: dict[str, Any]  # what was found in the log
     notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:

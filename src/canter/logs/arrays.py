@@ -102,9 +102,9 @@ def by_lane(rollouts: Iterable[Columns], rows: int) -> Iterator[tuple[int, Colum
 
 
 def in_memory(arrays: Mapping[str, Any], mapping: Mapping[str, Any]) -> Arrays:
-    with reading("The log", "arrays"):
+    with reading("the log", "arrays"):
         flat = {name: np.asarray(x) for name, x in _flat(arrays)}
-    return Arrays("The log", "arrays", lambda: nullcontext(flat), mapping)
+    return Arrays("the log", "arrays", lambda: nullcontext(flat), mapping)
 
 
 def npz(label: str, path: Path, mapping: Mapping[str, Any]) -> Arrays:

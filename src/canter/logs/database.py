@@ -32,8 +32,15 @@ def database(variables: Mapping[str, Any], memory: float = 0) -> Iterator[Any]:
         with closing(library("duckdb").connect(config=config)) as connection:
             connection.execute("set enable_progress_bar = false")
             for name, value in variables.items():  # a query with parameters would not stream
-                connection.execute(f"set variable {name} = ?", [value])
+                if is_frame(value):
+                    connection.register(name, value)
+                else:
+                    connection.execute(f"set variable {name} = ?", [value])
             yield connection
+
+
+def is_frame(value: Any) -> bool:
+    return hasattr(value, "__arrow_c_stream__")
 
 
 def literal_path(path: Path) -> str:

@@ -119,7 +119,7 @@ def encoder(episodes: Episodes, spec: Spec) -> Callable[[int, int], Trajectory]:
             _refuse(episodes, rows, role, ~legal.all(1), "an action that the mask allows")
     if "log_prob" in episodes.extents and not spec.actions.dimensions:
         for rows in _scan(episodes) if episodes.extents["log_prob"].high > 1e-6 else ():
-            rows["action_prob"] = np.exp(rows["log_prob"])
+            rows["action_prob"] = np.exp(rows["log_prob"]).round(9)
             _refuse(episodes, rows, "action_prob", rows["log_prob"] > 1e-6, "at most 1")
     return lambda start, stop: encode(episodes.read(start, stop))
 

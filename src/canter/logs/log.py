@@ -17,10 +17,11 @@ from canter.core.spec import FROM_LOG, Spec
 from canter.core.trees import joined
 from canter.core.types import Trajectory
 from canter.logs import arrays, fitting, minari
+from canter.logs.database import is_frame
 from canter.logs.episodes import Episodes, Extent
 from canter.logs.source import Source
-from canter.logs.tables import Parquet
 from canter.logs.text import JsonLines, Separated
+from canter.logs.typed import Frame, Parquet
 from canter.logs.writing import as_table
 from canter.replay.dataset import EPISODE, Dataset
 
@@ -135,7 +136,7 @@ class Log:
 def read_log(
     data: Any, columns: Mapping[str, Any] | None = None, data_memory: float = USUAL_MEMORY
 ) -> Log:
-    """Read a file, a folder, a Minari id or a dict of arrays, or a list of those.
+    """Read a file, a folder, a Minari id, a data frame or a dict of arrays, or a list of those.
 
     `columns` gives your own names, as in {"reward": "profit", "obs": ["price", "stock"]}.
     `data_memory` is the gigabytes that a log may take in memory. The rest stays on disk.
@@ -156,8 +157,10 @@ def read_log(
 def _source(data: Any, mapping: Mapping[str, Any]) -> Source:
     if isinstance(data, Mapping):
         return arrays.in_memory(data, mapping)
+    if is_frame(data):
+        return Frame(data, mapping)
     if not isinstance(data, str | os.PathLike):
-        raise SettingError(f"A log is a file or a dict of arrays, not {type(data).__name__}.")
+        raise SettingError(f"A log is a file, a data frame or arrays, not {type(data).__name__}.")
     label, path = os.fspath(data), Path(data).expanduser()
     if not path.exists() and not (path := minari.home() / label).is_dir():
         raise DataError(f"There is no file {label}, and no Minari data set of that id. Check it.")

@@ -42,7 +42,7 @@ class Source(ABC):
         column, text = self.cell(row := int(row), role, int(element), value)
         found = f"holds {text[:60]!r}" if text.strip() else "is empty"
         return DataError(
-            f"{self.label}, {self.place(row)}, column {column} {found}, where {needed} is "
+            f"In {self.label}, {self.place(row)}, column {column} {found}, where {needed} is "
             "needed. Correct that cell."
         )
 

@@ -1,9 +1,8 @@
-"""Tables through DuckDB: what all kinds share, and Parquet."""
+"""Tables through DuckDB: from their columns to arrays of numbers."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +10,10 @@ import numpy as np
 from canter.core.errors import DataError
 from canter.logs import cells
 from canter.logs.columns import MASKS, PARTED, SINGLE, ignored, role_of, roles_of
-from canter.logs.database import database, literal_path
-from canter.logs.source import MANIFEST, Chunk, Source, library, reading, spec_in
+from canter.logs.database import database
+from canter.logs.source import Chunk, Source, library, reading
 
 HEAD_ROWS, HEAD_BYTES = 2048, 2**22  # from which the forms of cells are learned
-NUMERIC = {"boolean", "float", "double", "tinyint", "smallint", "integer", "bigint"}
-NUMERIC |= {"utinyint", "usmallint", "uinteger", "ubigint"}
 READERS = {"step": "moment", "terminated": "flag", "truncated": "flag"}
 
 
@@ -158,36 +155,6 @@ class Table(Source):
         whole = np.full((len(array), *shape), np.nan, np.result_type(values, np.float32))
         whole[there] = values
         return whole
-
-
-class Parquet(Table):
-    """One file, or the parts of one table."""
-
-    kind, scan = "Parquet", "read_parquet(getvariable('paths'), hive_partitioning = false)"
-
-    def __init__(self, label: str, paths: Sequence[Path], mapping: Mapping[str, Any]) -> None:
-        self.label, self.notes, self.variables = label, [], {"paths": [*map(literal_path, paths)]}
-        with reading(label, self.kind), database(self.variables) as connection:
-            query = f"select * from {self.scan} limit 0"
-            about = connection.execute(query).description
-            query = (
-                "select value from parquet_kv_metadata(getvariable('paths')) where key = ?::blob"
-            )
-            stored = connection.execute(query, [MANIFEST]).fetchone()
-        self.spec = stored and spec_in(stored[0], label)
-        columns = (_leaves(name, f"#{i}", kind) for i, (name, kind, *_) in enumerate(about, 1))
-        self.prepare([column for leaves in columns for column in leaves], mapping)
-
-
-def _leaves(name: str, sql: str, kind: Any) -> Iterator[Column]:
-    if kind.id == "struct":
-        for index, (key, part) in enumerate(kind.children, 1):
-            yield from _leaves(f"{name}/{key}", f"struct_extract_at({sql}, {index})", part)
-        return
-    depth = 0
-    while kind.id == "list":
-        depth, kind = depth + 1, kind.children[0][1]
-    yield Column(name, sql, depth) if kind.id in NUMERIC else Column(name, f"{sql}::varchar")
 
 
 def _plain(array: Any) -> np.ndarray:

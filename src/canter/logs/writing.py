@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -74,28 +75,25 @@ def _parquet(path: Path, spec: Spec, tables: Iterable[Table]) -> None:
         if isinstance(x, dict | tuple):
             keys, parts = zip(*_items(x), strict=True)
             return arrow.StructArray.from_arrays([*map(column, parts)], keys)
-        flat = arrow.array(x.astype(np.float32) if x.dtype == np.float16 else x.ravel())
+        flat = arrow.array(x.ravel())
         ends = np.arange(len(x) + 1, dtype=np.int32) * x[0].size
         return arrow.ListArray.from_arrays(ends, flat) if x.ndim > 1 else flat
 
     about = {MANIFEST: manifest_of(spec)}
     parts = (arrow.table({n: column(x) for n, x in t.items()}, metadata=about) for t in tables)
-    first, parquet = next(parts), library("pyarrow.parquet")
-    with (
-        replacing(path) as file,
-        parquet.ParquetWriter(file, first.schema, compression="zstd") as out,
-    ):
-        for part in chain([first], parts):
-            out.write_table(part)
+    with replacing(path) as file:
+        first, parquet = next(parts), library("pyarrow.parquet")
+        with parquet.ParquetWriter(file, first.schema, compression="zstd") as out:
+            for part in chain([first], parts):
+                out.write_table(part)
 
 
 def _npz(path: Path, spec: Spec, tables: Iterable[Table]) -> None:
     """An archive takes one array after another, so each waits on disk until it is whole."""
-    stores: dict[str, Store] = {}
-    for table in tables:
-        for name, x in _flat(table):
-            (stores.get(name) or stores.setdefault(name, Store())).append({"x": x})
+    stores: dict[str, Store] = defaultdict(Store)
     with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, True, 1) as out:
+        for name, x in chain.from_iterable(map(_flat, tables)):
+            stores[name].append({"x": x})
         with out.open(f"{MANIFEST}.npy", "w") as member:
             npy.write_array(member, np.array([manifest_of(spec)]))
         for name, store in stores.items():

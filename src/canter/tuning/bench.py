@@ -13,7 +13,7 @@ from canter.core.seeds import derive_seed
 from canter.envs.options import EnvOptions
 from canter.envs.sources import opened
 from canter.logs.log import Log
-from canter.run import is_finite, starting_spec, starting_weights
+from canter.run import is_finite, starting_weights
 from canter.runners.offline import absorb
 from canter.wiring import apart, engine_for, log_of, runner_for
 
@@ -34,10 +34,7 @@ class Bench(ExitStack):
         """Train one seed, and at these shares of its steps score it on that purpose's episodes."""
         options, (env, score) = plan.options, self._environments(plan, purpose)
         self._log = log = self._log or log_of(plan)
-        engine, env_seed = (
-            engine_for(plan, env, log, starting_spec(plan)),
-            derive_seed(seed, "env", 0),
-        )
+        engine, env_seed = engine_for(plan, env, log), derive_seed(seed, "env", 0)
         data = log.dataset(engine.spec) if log else None
         how = [seed], env_seed, self._interrupts, self.programs
         runner = runner_for(plan, engine, env, data, *how)
