@@ -1,94 +1,28 @@
 """All that defines a run, resolved from a preset, a file and the user's own settings."""
 
-import os
 import platform
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from types import MappingProxyType
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from canter.analysis.measures import Measure, label_of
+from canter.analysis.measures import Measure
 from canter.catalogue import ADDONS, METHODS, class_from_json, class_to_json, look_up, name_of
 from canter.core.agent import Addon, Agent
 from canter.core.code import CODE, reference, require_trust
 from canter.core.errors import SettingError, unknown
-from canter.core.parsing import Range, coerce, listed, parse_call, plain_name
-from canter.core.settings import FIXED, Count, Natural, Positive, Settings, Weight
+from canter.core.parsing import coerce, listed, parse_call, plain_name
+from canter.core.settings import Settings
 from canter.envs.options import EnvOptions
 from canter.envs.protocols import Protocol, protocol_of
 from canter.io.config_file import read_config
-from canter.logs.log import USUAL_MEMORY
+from canter.options import Options
 from canter.presets import preset_for
-
-
-class Options(EnvOptions):
-    """The settings of a run that are not its method's."""
-
-    steps: Count = 100_000
-    seed: Annotated[Natural, FIXED] = 0
-    seeds: Annotated[Count | None, FIXED] = None
-    device: str = "auto"
-    log_every: Count | None = None  # by default, a hundredth of the run
-    checkpoint_every: Count | None = None  # by default, a tenth of the run
-    keep_checkpoints: Count = 3
-    eval_every: Natural | None = None  # by default never, or ten times on a game with levels
-    eval_episodes: Count | None = None  # by default 20, or 200 on a game with levels
-    eval_envs: Count | None = None  # further simulators that evaluation may create
-    measures: tuple[str, ...] = ()  # of each evaluated episode, from info, such as sum:cost
-    monitor: str = "return"  # or a measure: what is best, and what stopping and tuning look at
-    minimize: bool = False
-    stop_at: float | None = None
-    patience: Count | None = None  # evaluations in a row with no gain of more than `min_gain`
-    min_gain: Weight = 0.0
-    video_every: Count | None = None
-    tensorboard: bool = False
-    wandb: bool | str = False  # or a project's name
-    debug_nans: bool = False
-    init_from: Annotated[str | None, FIXED] = None
-    init_parts: Annotated[tuple[str, ...], FIXED] = ()
-
-    data: tuple[Any, ...] = ()  # logs to learn from, or to start a replay with
-    columns: dict[str, Any] = field(default_factory=dict)  # their names for a log table's columns
-    data_memory: Positive = USUAL_MEMORY  # gigabytes
-    online: bool | None = (
-        None  # by default, if there is an environment and the method is not for logs
-    )
-    validation: Annotated[float, Range(0, 0.9), FIXED] = 0.1  # the share of episodes held out
-    ope_every: Count | None = None
-
-    def __init__(self, **given: Any) -> None:
-        data = () if given.get("data") is None else given["data"]
-        data = [*map(_to_keep, data if isinstance(data, list | tuple) else [data])]
-        super().__init__(**given | {"data": data})
-
-    @property
-    def monitored(self) -> str:
-        """The metric that `monitor` names."""
-        return f"eval_{label_of(self.monitor)}"
-
-    @property
-    def sign(self) -> int:
-        return -1 if self.minimize else 1
-
-    @property
-    def all_measures(self) -> tuple[str, ...]:
-        return self.measures if self.monitor == "return" else (*self.measures, self.monitor)
-
-    @property
-    def may_stop(self) -> bool:
-        return self.stop_at is not None or self.patience is not None
-
 
 OFFLINE_STEPS = 20_000
 SCORING = "eval_every", "measures", "monitor", "stop_at", "patience", "video_every"
-
-# These do not change what a run learns from each step.
-INCIDENTAL = {"seed", "seeds", "device", "log_every", "checkpoint_every", "keep_checkpoints"}
-INCIDENTAL |= {"eval_every", "eval_episodes", "eval_envs", "measures", "video_every", "log_norms"}
-INCIDENTAL |= {"tensorboard", "wandb", "debug_nans", "ope_every"}
 
 
 @dataclass(frozen=True)
@@ -326,14 +260,6 @@ def flatten(settings: Mapping[Any, Any]) -> dict[str, Any]:
                 raise SettingError(f"{full} is set twice. Keep one.")
             flat[full] = item
     return flat
-
-
-def _to_keep(log: Any) -> Any:
-    """A path that holds from any folder, or a Minari id. Arrays must not be stored as settings."""
-    if not isinstance(log, str | os.PathLike):
-        return MappingProxyType(log) if isinstance(log, dict) else log
-    path = Path(log).expanduser()
-    return str(path.absolute()) if path.exists() else os.fspath(log)
 
 
 def _is_addon(item: Any) -> bool:

@@ -121,7 +121,7 @@ class Job:
                 folders = partial(self._claimed, group, claim)
                 saved = newest_checkpoints(folders()) if first else []
                 played = saved and saved[0].manifest["runner"] != "offline"
-                data = None if played else log()  # a replay is in the checkpoint
+                data = log() if plan.options.ope_every or not played else None  # its replay has it
                 how = self._interrupts, self._progress
                 loop = Loop(plan, env, data, group, env_seed, folders, saved, *how)
                 del saved  # the loop lets go of these arrays once they are on the device

@@ -96,7 +96,11 @@ class Loop:
         runner = runner_for(plan, engine, env, self._data, *how)
         for checkpoint in saved:
             _require_continuable(checkpoint.manifest, runner)
-        if log and saved and saved[0].manifest["log"]["checksum"] != log.facts["checksum"]:
+        if (
+            log
+            and saved
+            and (saved[0].manifest.get("log") or {}).get("checksum") != log.facts["checksum"]
+        ):
             self._progress.say("This is not the log that the run had so far.")
         if log and engine.spec.origin == FROM_LOG:
             self._progress.say(f"From the log's values: {engine.spec}")
@@ -104,10 +108,10 @@ class Loop:
 
     def _make_judge(self) -> Judge | None:
         options, log = self.plan.options, self._data_log
-        if not (options.ope_every and log and self.plan.is_offline):
+        if not (options.ope_every and log):
             return None
         how = Judging(seed=options.seed, device=options.device)
-        return Judge(log, self._runner.engine.spec, how, options.validation)
+        return Judge(log, self._runner.engine.spec, how, options.validation * self.plan.is_offline)
 
     def _make_evaluator(self, stack: ExitStack) -> Callable[[Policy], Score] | None:
         options = self.plan.options

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from canter.config import Options
+from canter.options import Options
 
 
 def stop_reason(rows: Sequence[Mapping[str, float]], options: Options) -> str | None:

@@ -12,7 +12,7 @@ from canter.analysis.blind import best_blind
 from canter.analysis.evaluation import scoring
 from canter.analysis.generalization import draw, summarise, table
 from canter.catalogue import name_of
-from canter.config import INCIDENTAL, Plan
+from canter.config import Plan
 from canter.core.code import remember
 from canter.core.errors import SettingError, StorageError
 from canter.core.parsing import Range, coerce
@@ -23,6 +23,7 @@ from canter.envs.sources import opened
 from canter.io.files import Damaged, read_json, write_atomically, write_json
 from canter.io.folder import Folder, fresh_path, require_vacant
 from canter.jobs import Job
+from canter.options import INCIDENTAL
 from canter.run import Interrupted
 from canter.sweeps import Arm, arms_of
 

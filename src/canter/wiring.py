@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from canter.config import Options, Plan
+from canter.config import Plan
 from canter.core.env import Env, HostEnv
 from canter.core.errors import DataError, SettingError
 from canter.core.interrupts import Interrupts
@@ -14,6 +14,7 @@ from canter.envs.goals import judge_of
 from canter.envs.protocols import origin_of
 from canter.envs.sources import is_free
 from canter.logs.log import Log, read_log
+from canter.options import Options
 from canter.replay.dataset import Dataset
 from canter.run import starting_spec
 from canter.runners.engine import Engine
@@ -37,7 +38,9 @@ def spec_for(plan: Plan, env: Env | HostEnv | None, log: Log | None, saved: Spec
     facts: dict[str, Any]
     if env is None:
         assert log is not None
-        with suppress(*() if saved else (DataError,)):
+        if saved:
+            return saved
+        with suppress(DataError):
             if earlier:
                 return log.dataset(earlier).spec
         found = log.spec(agent.action_range)
@@ -83,8 +86,9 @@ def runner_for(
     device = plan.options.device
     if plan.is_offline:
         assert data is not None
-        taught, held_out = data.split(plan.options.validation)
-        return OfflineRunner(engine, taught.transitions(), seeds[0], device, interrupts, held_out)
+        taught, held_out = data.split(share := plan.options.validation)
+        how = seeds[0], device, interrupts, held_out if share else None
+        return OfflineRunner(engine, taught.transitions(), *how)
     assert env is not None
     if isinstance(env, Env):
         return FusedRunner(engine, env, seeds, device, interrupts, programs)

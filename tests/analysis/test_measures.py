@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import canter
 from canter.analysis.measures import Measures
 from canter.analysis.sweep import points_of
-from canter.config import Options
+from canter.options import Options
 from canter.stopping import stop_reason
 from tests.spy import train
 from tests.tasks import Walk

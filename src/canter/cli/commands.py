@@ -13,7 +13,7 @@ from canter.catalogue import ADDONS, METHODS
 from canter.cli import tools
 from canter.cli.arguments import Result, from_here, pairs_of, settings_of
 from canter.cli.evaluation import evaluate
-from canter.config import Options, with_env_kwargs
+from canter.config import with_env_kwargs
 from canter.core.env import HostEnv
 from canter.core.errors import SettingError, unknown
 from canter.core.parsing import coerce, plain_name
@@ -22,6 +22,7 @@ from canter.envs import procgen
 from canter.envs.builtin import BUILTINS
 from canter.envs.options import EnvOptions
 from canter.envs.sources import opened
+from canter.options import Options
 from canter.presets import presets
 from canter.run import Interrupted, Run, Runs
 from canter.tuning import search

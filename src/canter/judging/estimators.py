@@ -13,6 +13,7 @@ import numpy as np
 from canter.analysis.statistics import Estimate, Sums, Z, student_reach
 
 NAMES = "is", "pdis", "wis", "wpdis", "step_mean", "dr"
+NEVER = -1e4  # a log below this stands for 0, and would cost the running sums their digits
 FEW = 20  # episodes: fewer effective ones are too few, and fewer real ones prove nothing
 
 
@@ -42,7 +43,7 @@ class Batch:
         self.starts = np.flatnonzero(steps.time == 0)
         self.ends = np.append(self.starts[1:], len(steps.time)) - 1
         self.length = self.ends - self.starts + 1
-        never = np.isneginf(steps.log_ratio)
+        never = steps.log_ratio < NEVER
         finite = self._running(np.where(never, 0, steps.log_ratio))
         self.log_weight = np.where(self._running(never) > 0, -np.inf, finite)
         self.share, self.gain = steps.share[self.starts], self.total(steps.reward)

@@ -11,7 +11,7 @@ import numpy as np
 
 from canter.addons.normalize import NormalizeObs
 from canter.agents.needs import MOST_ACTIONS
-from canter.analysis.statistics import Estimate, mean_of, student_reach
+from canter.analysis.statistics import Estimate, student_reach
 from canter.core.agent import Agent
 from canter.core.errors import DataError
 from canter.core.interrupts import Interrupts
@@ -21,7 +21,7 @@ from canter.core.spec import FROM_LOG, Spec
 from canter.core.trees import filled, named
 from canter.core.types import Trajectory
 from canter.judging import passes
-from canter.judging.estimators import FEW, NAMES, Steps, Weighed, weigh
+from canter.judging.estimators import FEW, NAMES, NEVER, Steps, Weighed, weigh
 from canter.judging.fqe import FQE, SPLITS, Scale
 from canter.judging.logger import Logger
 from canter.judging.survey import Survey
@@ -35,6 +35,7 @@ from canter.runners.offline import OfflineRunner, offline_engine
 
 LOGGER_STEPS, FQE_STEPS = (1000, 10_000), (2000, 40_000)  # the least and the most
 LONGEST_SUM = 16
+CLEAR_GAIN = 0.01  # in a step's log-likelihood
 LEAST_COVERAGE = 0.8
 NO_DENSITY = (
     "Importance sampling cannot tell: no logged action is exactly a greedy continuous one. It can "
@@ -91,7 +92,7 @@ class Judge:
         self._survey = survey = Survey(self._chosen(self._all), how.gamma)
         if survey.unfinished:
             self._notes.append(
-                f"{survey.unfinished:,} episodes are unfinished. In importance sampling, those "
+                f"Unfinished episodes: {survey.unfinished:,}. In importance sampling, those "
                 "that outlast them stand in for them."
             )
 
@@ -141,8 +142,8 @@ class Judge:
         *earlier, best = self._stages(agent, taught, [steps >> n for n in reversed(range(7))])
         sample = held_out.sample(passes.rows_at_once(held_out))
         for stage in reversed(earlier) if len(sample.first) else ():
-            gain = np.subtract(*(passes.by_logger(one, sample) for one in (stage, best)))
-            best = stage if mean_of(gain).low > 0 else best
+            new, old = (np.mean(passes.by_logger(one, sample)) for one in (stage, best))
+            best = stage if new > old + CLEAR_GAIN else best
         return best
 
     def _chosen(self, data: Dataset) -> Dataset:
@@ -163,7 +164,7 @@ class Judge:
                 steps.extras["log_prob"] if self._logged else passes.by_logger(self._logger, steps)
             )
             ours, theirs = unpadded((steps.extras["policy"], theirs))
-            store.append({"log_ratio": ours - np.maximum(theirs, -1e30, dtype=float)})
+            store.append({"log_ratio": ours - np.maximum(theirs, NEVER, dtype=float)})
         return store
 
     def _weighed(self, ratios: Store, guesses: Store | None = None) -> Weighed:

@@ -54,8 +54,9 @@ class Log:
     def __str__(self) -> str:
         facts = self.facts
         ends = [f"{facts[n]:,} {n}" for n in ("terminated", "truncated", "unfinished") if facts[n]]
+        episodes = f"{facts['episodes']:,} episode{'s' * (facts['episodes'] > 1)}"
         lines = [
-            f"Read {facts['steps']:,} steps in {facts['episodes']:,} episodes from {self.label}: "
+            f"Read {facts['steps']:,} steps in {episodes} from {self.label}: "
             f"{', '.join(ends)}. Their mean return is {facts['mean_return']:.6g}."
         ]
         return "\n".join(lines + facts["notes"])

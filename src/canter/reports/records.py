@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from canter.catalogue import METHODS
-from canter.config import INCIDENTAL, Options, flat_settings
+from canter.config import flat_settings
 from canter.core.errors import StorageError
 from canter.io.files import Damaged, read_arrays, read_manifest
 from canter.io.folder import Folder
+from canter.options import INCIDENTAL, Options
 
 MARKS = {"run.json", "metrics.jsonl", "policy.safetensors", "checkpoints"}
 LONGEST_LABEL = 60

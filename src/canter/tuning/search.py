@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.analysis.statistics import mean_of
-from canter.config import INCIDENTAL, Options, Plan, flat_settings, flatten, given_settings
+from canter.config import Plan, flat_settings, flatten, given_settings
 from canter.core.code import remember
 from canter.core.errors import CanterError, Diverged, SettingError, StorageError
 from canter.core.interrupts import Interrupts
@@ -20,6 +20,7 @@ from canter.core.settings import Count, Settings
 from canter.io.config_file import read_config, write_config
 from canter.io.files import Damaged, read_json, write_json
 from canter.io.folder import Folder, fresh_path, require_vacant
+from canter.options import INCIDENTAL, Options
 from canter.run import Interrupted
 from canter.tuning.bench import Bench
 from canter.tuning.spaces import dimensions_of
