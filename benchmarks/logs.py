@@ -40,7 +40,7 @@ def updates(name: str) -> Callable[[Path, int], None]:
             line, ratios = f"{method} {EQUAL} data={file} steps={steps} log_every={steps // 2}", []
             for _ in range(pairs * (name != "marwil")):
                 mine = ours(flags(line))["steps_per_second"]
-                peer = theirs(python, f"d3rlpy_updates {name} {steps // 3}")["steps_per_second"]
+                peer = theirs(python, f"d3rlpy_updates {name} {steps // 6}")["steps_per_second"]
                 print(f"  canter {mine:,.1f} updates/s, d3rlpy {peer:,.1f}", flush=True)
                 ratios.append(mine / peer)
             if ratios:

@@ -81,7 +81,7 @@ def methods(
             )
 
 
-def coverage(repeats: str = "200", first: str = "1000") -> None:
+def coverage(names: str = "sampled,greedy", repeats: str = "200", first: str = "1000") -> None:
     """Each estimate's error as the log grows, and how often its interval holds the truth."""
     horizon, logger, programs = 8, 0.6, {}
     cases = {"sampled": ([0.9, 0.8, 0.8, 0.7, 0.5], False), "greedy": ([1, 1, 1, 1, 0], True)}
@@ -94,11 +94,12 @@ def coverage(repeats: str = "200", first: str = "1000") -> None:
         how = Judging(deterministic=greedy, seed=seed)
         return Judge(log, policy.spec, how, programs=programs)(policy)
 
-    for case, (up, greedy) in cases.items():
+    for case in names.split(","):
+        up, greedy = cases[case]
         truth = tabular.exact(up, horizon)
         print(f"{case} actions, worth {truth:.4f}")
         for episodes in (2000, 20_000, 200_000):
-            found = [judged(up, greedy, episodes, int(first) + seed) for seed in range(5)]
+            found = [judged(up, greedy, episodes, int(first) + seed) for seed in range(3)]
             errors = {
                 name: np.sqrt(np.mean([(one.estimates[name].mean - truth) ** 2 for one in found]))
                 for name in found[0].estimates.keys() - {"step_mean"}

@@ -10,7 +10,7 @@ from jax import Array
 from canter.agents.action_values import joint_values
 from canter.agents.replaying import ReplayAgent
 from canter.core.agent import Model
-from canter.core.curves import Clock, Linear
+from canter.core.curves import Clock, Piecewise
 from canter.core.hashing import mix
 from canter.core.observations import Observation
 from canter.core.settings import Natural, Scheduled, Share
@@ -81,7 +81,8 @@ class FQE(ReplayAgent):
     tau: Share = 0.1
     gamma: Share = 1.0
     layer_norm: bool = True
-    learning_rate: Scheduled = Linear(3e-3, 0)
+    # The long tail averages away the noise of single batches, which adds up along an episode.
+    learning_rate: Scheduled = Piecewise((0, 0.5, 0.7, 1), (3e-3, 5e-4, 5e-5, 0))
 
     def model(self, spec: Spec, key: Array) -> Values:
         inputs, outputs = 3 + self.policy_memory + spec.actions.dimensions, spec.actions.sizes
@@ -108,7 +109,8 @@ class FQE(ReplayAgent):
         left = (scale.horizon - time)[..., None]
         ahead = old.of_state(end.next_obs, time, end.extras["next"], scale)
         reach = jnp.minimum(left, 1 / (1 - self.gamma + 1e-12)) / scale.unit[..., None]
-        ahead = jnp.clip(ahead, reach * scale.least[..., None], reach * scale.most[..., None])
+        low, high = reach * scale.least[..., None], reach * scale.most[..., None]
+        ahead = jnp.clip(ahead, low - 1, high + 1)  # any tighter, and clipped noise is a bias
         goes_on = ~(end.terminated | end.truncated) & (time < scale.horizon)
         target = (reward / scale.unit)[..., None] + (discount * goes_on)[..., None] * ahead
         counted = learns_from(end.extras[EPISODE]) & ~(end.extras[OPEN] & goes_on)[..., None]

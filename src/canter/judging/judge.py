@@ -222,7 +222,8 @@ class Judge:
             n_step=min(LONGEST_SUM, self._survey.horizon) if certain else 1,
             policy_memory=data.source(0, 1).extras["now"].memory.shape[-1],
         )
-        steps = how.fqe_steps or int(np.clip((20 if certain else 40) * reach, *FQE_STEPS))
+        enough = max((20 if certain else 40) * reach, 4 * data.rows / agent.batch_size)
+        steps = how.fqe_steps or int(np.clip(enough, *FQE_STEPS))
         (values,) = self._stages(agent, data, [steps])
         store, starts = Store(), np.zeros((2, 2 * SPLITS))
         for batch, unpadded in passes.each_batch(data):
