@@ -75,7 +75,7 @@ def test_with_memory(name, kind):
 
 @pytest.mark.parametrize(
     ("name", "control"),
-    [("bcq", {"threshold": 0}), pytest.param("cql", {"conservative_weight": 0})],
+    [("bcq", {"threshold": 0}), ("cql", {"conservative_weight": 0})],
 )
 def test_an_action_that_the_log_never_took_is_not_trusted(name, control):
     """Every logged action costs, so the untried one looks best to plain Q-learning."""

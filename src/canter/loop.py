@@ -28,7 +28,7 @@ from canter.keeper import Keeper
 from canter.logs.log import Log
 from canter.progress import Progress
 from canter.run import Report, Run, starting_weights
-from canter.runners.offline import absorb, go_online
+from canter.runners.priming import absorb, go_online
 from canter.runners.runner import Runner, trimmed
 from canter.stopping import stop_reason
 from canter.stopwatch import Stopwatch

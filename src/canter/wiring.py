@@ -20,7 +20,8 @@ from canter.run import starting_spec
 from canter.runners.engine import Engine
 from canter.runners.fused import FusedRunner
 from canter.runners.host import HostRunner
-from canter.runners.offline import OfflineRunner, offline_engine, require_replay
+from canter.runners.offline import OfflineRunner, offline_engine
+from canter.runners.priming import require_replay
 from canter.runners.runner import Runner
 
 

@@ -25,9 +25,8 @@ def test_a_pass_starts_a_window_at_every_step_and_joins_only_neighbours(
     data, _ = dataset(rows, length, memory).split(0.2)
     pages, started = Pages(data, batch, np.array([1, 2])), set()
     assert pages.capacity <= data.page_rows <= memory * 1e9 / 4 / 30
-    for number in range(
-        -(-rows // (pages.capacity - data.block_rows + 1 or 1)) if not pages.resident else 1
-    ):
+    assert pages.in_pass * pages.capacity <= 2 * rows + data.block_rows
+    for number in range(pages.in_pass):
         steps, count = pages.steps(number)
         started |= set(steps.reward[pages.starts(number, count)].ravel().tolist())
         follows = np.diff(steps.reward[:count]) == 1

@@ -29,9 +29,9 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     return max(counts, key=counts.__getitem__) if any(counts.values()) else None
 
 
-def is_list(cell: str) -> bool:
-    if cell.startswith(("[", "(")):
-        return True
+def is_list(cell: str, bare: bool) -> bool:
+    if cell.startswith(("[", "(")) or not bare:
+        return cell.startswith(("[", "("))
     items = re.split(SEPARATORS, cell)
     is_number = re.fullmatch(
         rf"-?\d*,\d+(e.*)?|{grouped(',', '.')}|{grouped('.', ',')}", cell, re.I

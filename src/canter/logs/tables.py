@@ -114,10 +114,9 @@ class Table(Source):
                 shapes = [np.shape(cell) for cell in head]
         else:
             always = self.commas_part_lists or self._used[place] in MASKS
-            shapes = [
-                cells.shape_of(x) if cells.is_list(x) or (always and "," in x) else ()
-                for x in head[:50]
-            ]
+            bare = not self._roles[self._used[place]].vector  # whether a list needs no brackets
+            lists = ((x, cells.is_list(x, bare) or (always and "," in x)) for x in head[:50])
+            shapes = [cells.shape_of(x) if is_list else () for x, is_list in lists]
         return Counter(shapes or [()]).most_common(1)[0][0]
 
     def _may_be_pairs(self, place: int, head: list[str]) -> bool:

@@ -140,15 +140,15 @@ class Pages:
         self._data, self._batch, self._words = data, batch, words.tolist()
         self.resident = data.page_rows == data.rows
         held = data.blocks if self.resident else data.page_rows // data.block_rows
-        self._in_pass = -(-data.blocks // held)
-        self.capacity = min(-(-data.blocks // self._in_pass) * data.block_rows, data.rows)
+        self.in_pass = -(-data.blocks // held)
+        self.capacity = min(-(-data.blocks // self.in_pass) * data.block_rows, data.rows)
         self.updates = -(-max(self.capacity, self.LEAST_WINDOWS * self.resident) // batch)
 
     def steps(self, number: int) -> tuple[Trajectory, int]:
         """A page, and how many of its rows are filled. One with none gives way to the next."""
-        turn, place = divmod(number, self._in_pass)
+        turn, place = divmod(number, self.in_pass)
         blocks = np.random.default_rng([*self._words, 0, turn]).permutation(self._data.blocks)
-        hands = np.array_split(blocks, self._in_pass)
+        hands = np.array_split(blocks, self.in_pass)
         for hand in hands[place:] + hands[:place]:
             page, count = self._data.gathered(np.sort(hand).tolist(), self.capacity)
             if count:

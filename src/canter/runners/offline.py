@@ -1,4 +1,4 @@
-"""The offline runner, which only learns; and giving a log to a runner that also plays."""
+"""The offline runner, which only learns."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +19,7 @@ from canter.core.types import Trajectory
 from canter.ops.returns import along_episodes
 from canter.replay.dataset import Dataset, Pages
 from canter.runners.engine import Engine, State, Tally, seed_table
+from canter.runners.priming import absorb
 from canter.runners.runner import Arrays, Runner, device_for, require_fit, size_in_bytes
 
 VALIDATION_ROWS = 8192
@@ -59,7 +60,7 @@ class OfflineRunner(Runner):
         shapes, make = self._programs[kind]
         self._compile(shapes, kind)
         self.state = make.result()(self._seeds, weights)
-        if jax.tree.leaves(shapes.policy.stats) and not any(n[:6] == "stats." for n in weights):
+        if jax.tree.leaves(shapes.policy.stats) and not any("stats." in n for n in weights):
             absorb(self, self._data, self._programs)
 
     def restore(self, members: Sequence[Arrays], iteration: int) -> None:
@@ -150,55 +151,6 @@ def agreement(policy: PurePolicy, steps: Trajectory) -> dict[str, Array]:
     if theirs.continuous.size:
         found["validation_error"] = jnp.mean((ours.continuous - theirs.continuous) ** 2)
     return found
-
-
-def absorb(runner: Runner, data: Dataset, programs: dict[Any, Any] | None = None) -> None:
-    """Put a log into a runner's replay, if it has one, and into its add-ons' statistics."""
-    engine, ring, lanes = runner.engine, runner.engine.ring, runner.engine.lanes
-    rows = max(data.chunk_rows // lanes, 1)
-    rows = min(rows, max(ring.rows // (2 + engine.spec.stack), 1)) if ring else rows
-    columns = runner.state.policy.model.memory_size
-
-    def take_in(state: State, steps: Trajectory) -> State:
-        rollout = jax.tree.map(lambda x: jnp.stack(jnp.split(x, lanes), axis=1), steps)
-        first = rollout.first
-        if ring:  # it takes each successor for the next observation
-            for name, now in rollout.obs.items():
-                differs = now != jnp.roll(rollout.next_obs[name], 1, axis=0)
-                first |= differs.reshape(*first.shape, -1).any(-1)
-            first = first.at[0].set(True)
-        memory = jnp.zeros((*first.shape, columns))
-        return engine.absorb(state, rollout._replace(first=first, memory=memory))
-
-    kind, taken = ("absorb", engine.spec, repr(engine.agent)), 0
-    jitted = jax.jit(take_in, donate_argnums=0)
-    jitted = jitted if programs is None else programs.setdefault(kind, jitted)
-    with jax.default_device(runner.device):
-        for steps in data.chunks(rows * lanes):
-            if count := len(steps.first) // lanes * lanes:
-                steps = rows_of(steps._replace(extras={}), slice(count))
-                runner.state, taken = jitted(runner.state, steps), taken + count
-    if ring and taken < (least := lanes * engine.schedule.window):
-        raise SettingError(f"The replay needs {least} logged steps or more. Give a longer log.")
-
-
-def go_online(runner: Runner, arrays: Arrays, steps: int) -> None:
-    """Give a runner that has just started an offline run's policy and learner."""
-    kept = {"policy": runner.state.policy, "learner": runner.state.learner}
-    saved = {name: x for name, x in arrays.items() if not name.startswith("state.carries.")}
-    require_fit(named({"state": kept}), saved)
-    kept = jax.device_put(filled({"state": kept}, saved)["state"], runner.device)
-    runner.state = runner.state._replace(**kept)
-    runner.iteration = -(-steps // runner.engine.steps_per_iteration)
-
-
-def require_replay(engine: Engine) -> None:
-    """Refuse a method that cannot learn from another policy's steps."""
-    plan, name = engine.schedule, type(engine.agent).__name__
-    if plan.buffer_size is None or plan.fresh:
-        raise SettingError(
-            f"{name} learns from its own fresh steps, and not from a log. Use bc, iql or cql."
-        )
 
 
 def offline_engine(engine: Engine) -> Engine:

@@ -14,7 +14,7 @@ from canter.envs.options import EnvOptions
 from canter.envs.sources import opened
 from canter.logs.log import Log
 from canter.run import is_finite, starting_weights
-from canter.runners.offline import absorb
+from canter.runners.priming import absorb
 from canter.wiring import apart, engine_for, log_of, runner_for
 
 
