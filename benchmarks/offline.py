@@ -1,6 +1,6 @@
 """How well canter learns and judges from logs. See docs/benchmarks.md.
 
-Usage: python benchmarks/offline.py methods [METHODS [ENVS [SEEDS]]] | coverage | ranking
+Usage: python benchmarks/offline.py methods [METHODS [ENVS [SEEDS]]] | coverage [CASES] | ranking [TASKS]
 
 METHODS and ENVS are lists with commas, or `all`. Defaults were tuned on seeds below 100.
 """
@@ -119,7 +119,9 @@ def ranking(
     def show(
         task: str, log: canter.Log, policies: list[Any], truths: list[float], **how: Any
     ) -> None:
-        found = [canter.ope(policy, log, seed=int(seed), **how) for policy in policies]
+        found = [
+            canter.ope(policy, log, seed=int(seed), progress=False, **how) for policy in policies
+        ]
         print(f"{task}\n  truth: {', '.join(f'{truth:.4g}' for truth in truths)}")
         print(f"  effective size: {', '.join(f'{one.effective_sample_size:.0f}' for one in found)}")
         for name in ("is", "pdis", "wis", "wpdis", "dm", "dr"):

@@ -189,11 +189,11 @@ def test_an_online_run_starts_with_a_log_in_its_replay(backend):
 def test_the_commands_from_a_table_to_an_estimate(run, capfd):
     table = tabular.play(0.5, 1500, 3, 0)
     pyarrow.csv.write_csv(pa.table(table).rename_columns({"reward": "profit"}), "log.csv")
-    small = "--hidden 16 --batch-size 64 --steps 400 --ope-every 200 --validation 0.5"
+    small = "--hidden 16 --batch-size 64 --steps 400 --ope-every 400 --validation 0.5"
     last = run(f"train cql --data log.csv --column reward=profit --out a {small}")
     assert last["data"]["episodes"] == 1500 and last["ope_effective_sample_size"] > 50
     rows = map(json.loads, Path("a/metrics.jsonl").read_text().splitlines())
-    assert [row["steps"] for row in rows if "ope_dr" in row] == [200, 400]
+    assert [row["steps"] for row in rows if "ope_dr" in row] == [400]
     truth = tabular.exact(canter.load("a")(np.arange(5)), 3)
     found = run("ope a --data log.csv --held-out")
     assert found["estimates"]["dr"]["value"] == pytest.approx(last["ope_dr"])

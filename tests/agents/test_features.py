@@ -94,7 +94,10 @@ PICK, PUSH = {"pick": Discrete(4)}, {"push": Box(-1, 1, (1,))}
 
 
 @fused_then_host
-@pytest.mark.parametrize(("name", "actions"), [("ppo", PICK | PUSH), ("dqn", PICK), ("sac", PUSH)])
+@pytest.mark.parametrize(
+    ("name", "actions"),
+    [("ppo", PICK | PUSH), ("dqn", PICK), pytest.param("sac", PUSH, marks=pytest.mark.slow)],
+)
 def test_features_combine(name, actions, backend):
     env = Everything(Dict(actions))
     agent = small(name, memory="lstm", network=CueOnly, critic_keys=["secret"], squash="tanh")

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import canter
 from canter.envs.classic import Pendulum
-from tests.spy import train, weights
+from tests.spy import fused_then_host, train, weights
 
 SMALL = {"rollout": 8, "epochs": 1, "minibatches": 1, "hidden": (8,), "num_envs": 2}
 
@@ -118,7 +118,7 @@ def line_of(text):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("backend", ["native", "gymnasium"])
+@fused_then_host
 def test_the_first_nan_is_traced_to_its_line(backend):
     place = rf"test_dashboards.py:{line_of('at 0 is NaN')}\b.* in taking a gradient"
     with pytest.raises(canter.CanterError, match=place):

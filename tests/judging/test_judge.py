@@ -23,7 +23,7 @@ def assert_near(found, truth, tolerance, names=RETURNS):
     assert told == pytest.approx(dict.fromkeys(names, truth), rel=tolerance)
 
 
-@pytest.mark.parametrize("greedy", [pytest.param(True, marks=pytest.mark.quick), False])
+@pytest.mark.parametrize("greedy", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_every_estimate_finds_the_value_of_the_policy_as_it_will_act(greedy):
     truth = tabular.exact(np.round(UP) if greedy else UP, HORIZON)
     assert abs(truth - tabular.exact(0.6, HORIZON)) > 0.2 * truth  # the log's own
@@ -43,7 +43,7 @@ def test_with_no_probabilities_unfinished_episodes_and_no_successors():
     found = judged(tabular.policy(UP), log, deterministic=False)
     assert_near(found, tabular.exact(UP, HORIZON), 0.05)
     assert found.logged_return == pytest.approx(tabular.exact(0.6, HORIZON), rel=0.02)
-    assert found.fitted_probabilities and "fitted" in str(found) and "unfinished" in str(found)
+    assert found.fitted_probabilities and "fitted" in str(found) and "Unfinished" in str(found)
 
 
 def test_the_logging_policy_has_weights_of_one_and_gamma_discounts():
@@ -95,3 +95,9 @@ def test_shuffled_transitions_have_no_episodes():
         canter.ope(
             tabular.policy(UP), {n: x for n, x in log.items() if n not in ("episode", "step")}
         )
+
+
+def test_an_untried_action_is_found_beyond_the_first_states():
+    """Most of the policy's episodes climb to the fourth state, where the log never goes up."""
+    found = judged(tabular.policy(1.0), tabular.play([0.5, 0.5, 0.5, 0, 0], 3000, HORIZON, 0))
+    assert not any(found.estimates.values()) and found.coverage < 0.5

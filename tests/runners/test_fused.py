@@ -95,7 +95,7 @@ def test_the_program_does_not_grow_with_the_number_of_updates():
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("name", ["ppo", "dqn"])
+@pytest.mark.parametrize("name", [pytest.param("ppo", marks=pytest.mark.slow), "dqn"])
 def test_seeds_in_one_program_are_ordinary_runs(name):
     agent = small(name, optimizer="momentum")
     runs = train(agent, "CartPole-v1", steps=256, seed=5, seeds=3, out="many")

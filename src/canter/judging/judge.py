@@ -105,12 +105,15 @@ class Judge:
         reasons, notes = doubts_of(weighed)
         if how.deterministic and actions.dimensions:
             reasons, notes = dict.fromkeys(NAMES, NO_DENSITY), []
-        coverage = None if "wis" in reasons else math.exp(min(weighed.log_mean_weight, 0))
+        coverage = hoped = None if "wis" in reasons else math.exp(min(weighed.log_mean_weight, 0))
         found: dict[str, Estimate] = {}
-        if not tabulated or survey.episodes + survey.unfinished < FEW:
+        can_fit = tabulated and survey.episodes + survey.unfinished >= FEW
+        if can_fit and coverage is None:
+            coverage, hoped = self._coverage(data)
+        if not can_fit:
             needs = f"{FEW} episodes or more" if tabulated else f"at most {MOST_ACTIONS} choices"
             reasons = dict.fromkeys(["dm", "dr"], f"Fitted Q evaluation needs {needs}.") | reasons
-        elif coverage is None and (coverage := self._coverage(data)) < LEAST_COVERAGE:
+        elif "wis" in reasons and hoped is not None and hoped < LEAST_COVERAGE:
             reasons |= dict.fromkeys(TITLES, UNCOVERED.format(coverage))
         else:
             guesses, found["dm"] = self._values(data, survey.scale)
@@ -178,8 +181,9 @@ class Judge:
 
         return weigh(episodes, self._survey.horizon, self._how.gamma)
 
-    def _coverage(self, data: Dataset) -> float:
-        """The chance that an episode of the policy's keeps to actions which the log has tried.
+    def _coverage(self, data: Dataset) -> tuple[float, float]:
+        """The chance that an episode of the policy's keeps to actions which the log has tried,
+        and the upper end of its interval.
 
         Sound weights average that. Without them, it is one less the value of a task that pays 1,
         and ends, at the first state where the policy would do something new.
@@ -199,10 +203,11 @@ class Judge:
 
         share = starts[1] / starts[0]
         if share < LEAST_COVERAGE or not leaves:
-            return float(share)
+            return float(share), float(share)
         scale = Scale(*np.float32([self._survey.horizon, 1, 0, 1]))
         _, chance = self._values(replace(data, source=source), scale)
-        return float(share * np.clip(1 - chance.mean, 0, 1))
+        likely, most = (share * np.clip([1 - chance.mean, 1 - chance.low], 0, 1)).tolist()
+        return likely, most
 
     def _values(self, data: Dataset, scale: Scale) -> tuple[Store, Estimate]:
         """Each step's two values, and the policy's.
