@@ -1,8 +1,8 @@
 """How well canter learns and judges from logs. See docs/benchmarks.md.
 
-Usage: python benchmarks/offline.py methods [METHODS [ENVS [SEEDS]]] | coverage [CASES] | ranking [TASKS]
+Usage: python benchmarks/offline.py methods [METHODS [ENVS]] | coverage [CASES] | ranking [TASKS]
 
-METHODS and ENVS are lists with commas, or `all`. Defaults were tuned on seeds below 100.
+Each of those is a list with commas. Defaults were tuned on seeds below 100.
 """
 
 import os
