@@ -204,7 +204,7 @@ class Judge:
         share = starts[1] / starts[0]
         if share < LEAST_COVERAGE or not leaves:
             return float(share), float(share)
-        scale = Scale(*np.float32([self._survey.horizon, 1, 0, 1]))
+        scale = Scale(*np.array([self._survey.horizon, 1, 0, 1], np.float32))
         _, chance = self._values(replace(data, source=source), scale)
         likely, most = (share * np.clip([1 - chance.mean, 1 - chance.low], 0, 1)).tolist()
         return likely, most

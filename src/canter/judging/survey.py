@@ -48,7 +48,7 @@ class Survey:
         size = self._share @ whole
         self.logged_return = float(self._share @ returns / size)
         unit = np.sqrt(self._share @ squares / size) or 1
-        self.scale = Scale(*np.float32([self.horizon, unit, least, most]))
+        self.scale = Scale(*np.array([self.horizon, unit, least, most], np.float32))
 
     def whole_episodes(self, more: Callable[[int, int], Columns]) -> Iterator[Columns]:
         """Their rows, with further columns, and each one's `share`."""

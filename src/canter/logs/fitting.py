@@ -176,7 +176,7 @@ def _scan(episodes: Episodes) -> Iterator[Columns]:
     return (episodes.read(start, start + size) for start in range(0, len(episodes), size))
 
 
-def _refuse(episodes: Episodes, rows: Columns, role: str, bad: np.ndarray, needed: str) -> None:
+def _refuse(episodes: Episodes, rows: Columns, role: str, bad: Any, needed: str) -> None:
     for at, element in np.argwhere(bad.reshape(len(bad), -1))[:1]:
         value = rows[role][at].ravel()[element]
         raise episodes.source.bad(rows[ROW][at], role, element, value, needed)
