@@ -19,10 +19,10 @@ from twins import flags, product_share  # noqa: F401 (a job)
 EQUAL = "hidden=256,256 batch_size=256 n_step=1 normalize=no"
 # The method, whether its actions are discrete, and the updates that are timed.
 UPDATES = {
-    "bc": ("bc", False, 5000),
-    "discrete-bc": ("bc", True, 5000),
-    "bcq": ("bcq", True, 2000),
-    "discrete-cql": ("cql", True, 3000),
+    "bc": ("bc", False, 3000),
+    "discrete-bc": ("bc", True, 3000),
+    "bcq": ("bcq", True, 1500),
+    "discrete-cql": ("cql", True, 2000),
     "cql": ("cql samples=15", False, 100),
     "iql": ("iql", False, 1000),
     "td3bc": ("td3bc", False, 1500),
@@ -91,7 +91,7 @@ def load(path: str) -> dict[str, float]:
 def loading(_: Path, runs: int) -> None:
     for width, layout in [(4, "lists"), (17, "lists"), (17, "columns"), (17, "mixed")]:
         with tempfile.TemporaryDirectory() as folder:
-            job(f"write log.parquet 5000000 {width} {layout}", folder)
+            job(f"write log.parquet 3000000 {width} {layout}", folder)
             rates = [job("load log.parquet", folder)["rows_per_second"] for _ in range(runs)]
         shown = ", ".join(f"{rate / 1e6:.2f}" for rate in sorted(rates))
         print(f"  {width} numbers, as {layout}: {shown} million rows/s", flush=True)

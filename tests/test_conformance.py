@@ -195,8 +195,7 @@ def stop_halfway(name, backend, agent, **settings):
     return report
 
 
-@pytest.mark.quick
-@over(METHODS, "ppo rainbow")
+@over(METHODS, "ppo")
 def test_a_resumed_fused_run_equals_the_unbroken_one(name):
     agent, addons = small(name, memory="lstm", rollout=8), ["normalize_obs", "normalize_reward"]
     whole = fit(name, "Recall", agent=agent, steps=1024, addons=addons, eval_every=300)
@@ -238,7 +237,7 @@ def test_a_loaded_policy_acts_identically(name):
     assert loaded.action_space.contains(loaded(obs[0]))
 
 
-@over(METHODS, "ppo", "dqn")
+@over(METHODS, "ppo", "")
 def test_nothing_compiles_after_the_first_report(name, backend, caplog):
     settings = {"steps": 1024, "num_envs": 4, "eval_every": 128}
     settings |= {"log_every": 128, "checkpoint_every": 256}

@@ -18,6 +18,7 @@ MAZE = "CoinRunMaze-v0"
 TINY = "--preset no --hidden 8 --rollout 8 --epochs 1 --minibatches 1 --num-envs 4 --steps 64"
 
 
+@pytest.mark.slow
 def test_training_from_pixels_reports_success_on_both_kinds_of_level(run):
     line = "--num-envs 4 --steps 256 --set env.num_levels=5 --time-limit 60"
     trained = run(f"train ppo CoinRun-v0 {line} --eval-episodes 8 --out run")

@@ -40,7 +40,6 @@ def test_batches_reused_arrays_and_unflagged_resets():
     np.testing.assert_array_equal(np.argwhere(SEEN[0].first), [[0, 0], [0, 1], [4, 1]])
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
 def test_saving_loses_nothing_not_even_half_a_rollout(name):
     agent = small(name, memory="gru", warmup=16)

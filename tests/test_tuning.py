@@ -57,7 +57,6 @@ def test_a_trial_worse_than_the_median_is_pruned_at_its_second_check(monkeypatch
     assert {trial["state"] for trial in tune(prune=False, **settings).trials} == {"finished"}
 
 
-@pytest.mark.quick
 def test_floats_share_one_program_and_train_as_they_would_alone():
     base = Plan.resolve("ppo", "Pendulum-v1", {**SMALL, "steps": 64}).with_evaluation()
     changes = [{}, {"gamma": 0.5, "initial_std": 0.2, "learning_rate": "linear(0.05, 0)"}]

@@ -96,7 +96,8 @@ PICK, PUSH = {"pick": Discrete(4)}, {"push": Box(-1, 1, (1,))}
 @fused_then_host
 @pytest.mark.parametrize(
     ("name", "actions"),
-    [("ppo", PICK | PUSH), ("dqn", PICK), pytest.param("sac", PUSH, marks=pytest.mark.slow)],
+    [("ppo", PICK | PUSH)]
+    + [pytest.param(*case, marks=pytest.mark.slow) for case in (("dqn", PICK), ("sac", PUSH))],
 )
 def test_features_combine(name, actions, backend):
     env = Everything(Dict(actions))

@@ -44,7 +44,6 @@ def start():
         process.communicate()
 
 
-@pytest.mark.quick
 def test_the_first_command_solves_cartpole(run):
     trained = run("train ppo CartPole-v1")
     assert (trained["runner"], Path(trained["out"]).parent.name) == ("fused", "runs")

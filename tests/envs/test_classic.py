@@ -9,7 +9,6 @@ from canter.envs.builtin import BUILTINS
 from canter.envs.options import EnvOptions
 from canter.envs.sources import open_env
 
-pytestmark = pytest.mark.quick
 TWINS = [
     ("CartPole-v1", {}),
     ("CartPole-v1", {"sutton_barto_reward": True}),

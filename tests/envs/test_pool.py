@@ -26,7 +26,6 @@ def licences(ledger="ledger"):
     return np.cumsum([int(line) for line in Path(ledger).read_text().split()])
 
 
-@pytest.mark.quick
 def test_workers_start_after_jax_from_a_notebook_class_and_do_not_import_it():
     jnp.ones(3).sum().block_until_ready()
 

@@ -11,7 +11,6 @@ from canter.catalogue import METHODS
 from canter.config import Plan
 from canter.presets import presets
 
-pytestmark = pytest.mark.quick
 TOML = """method = "dqn"
 env = "Pendulum-v1"
 steps = 2_000

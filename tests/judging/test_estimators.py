@@ -7,8 +7,6 @@ from canter.judging.estimators import Steps, weigh
 from canter.judging.valuation import doubts_of
 from tests import tabular
 
-pytestmark = pytest.mark.quick
-
 
 def weighed(episodes, gamma=1.0, apart=False):
     """Each episode is rows of (ratio, reward), or of (ratio, reward, q, v)."""

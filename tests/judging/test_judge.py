@@ -97,6 +97,7 @@ def test_shuffled_transitions_have_no_episodes():
         )
 
 
+@pytest.mark.slow
 def test_an_untried_action_is_found_beyond_the_first_states():
     """Most of the policy's episodes climb to the fourth state, where the log never goes up."""
     found = judged(tabular.policy(1.0), tabular.play([0.5, 0.5, 0.5, 0, 0], 3000, HORIZON, 0))

@@ -45,7 +45,6 @@ class Busy(gymnasium.Env):
         return self.obs, float(self.left), not self.left, False, {}
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("name", FILES)
 def test_frames_and_every_other_part_come_back_exactly(name):
     env = Busy()
@@ -67,7 +66,6 @@ def test_frames_and_every_other_part_come_back_exactly(name):
         canter.record(env, name)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("stored", sorted(STORED.glob("*/log*")), ids=lambda path: path.name)
 def test_data_sets_of_every_stored_format_open_whole(stored):
     """tests/io/store.py wrote these. They must never be written again."""
@@ -126,7 +124,6 @@ def test_continuous_noise_has_a_density_inside_and_a_mass_at_the_bounds():
     assert not canter.record(policy, "b.npz", "Pendulum-v1", episodes=1).has_probabilities
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("squash", ["clip", "tanh", "softsign"])
 def test_likelihood_ratios_average_one(squash):
     """Under any policy that covers another, whatever the kinds of the parts."""

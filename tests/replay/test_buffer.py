@@ -7,8 +7,6 @@ from hypothesis import strategies as st
 
 from canter import Replay, SettingError
 
-pytestmark = pytest.mark.quick
-
 
 def shares(replay, draws=20_000):
     batch = replay.sample(draws)

@@ -7,8 +7,6 @@ import canter
 from canter.core.trees import joined
 from canter.replay.dataset import EPISODE, Pages
 
-pytestmark = pytest.mark.quick
-
 
 def dataset(rows, length, memory):
     """Each step's reward is its number."""

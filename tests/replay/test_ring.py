@@ -13,8 +13,6 @@ from canter.runners.runner import size_in_bytes
 from tests.spy import train
 from tests.tasks import Anything
 
-pytestmark = pytest.mark.quick
-
 
 def history(steps, lanes, stack, end_chance, seed=0):
     """Plain storage: every step with its own copies of both stacks. Rewards number the steps."""

@@ -68,7 +68,6 @@ def test_divergence_stops_the_run_and_keeps_a_sound_policy():
     assert np.isfinite(weights(canter.load("run"))).all()
 
 
-@pytest.mark.quick
 def test_the_window_holds_exactly_the_last_hundred_episodes():
     episodes = Episodes(jnp.zeros((50, 2)), jnp.zeros((100, 2)), jnp.uint32(0))
     done = 0
@@ -94,7 +93,6 @@ def test_the_program_does_not_grow_with_the_number_of_updates():
     assert size(1000) == size(1)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("name", [pytest.param("ppo", marks=pytest.mark.slow), "dqn"])
 def test_seeds_in_one_program_are_ordinary_runs(name):
     agent = small(name, optimizer="momentum")

@@ -28,7 +28,6 @@ def frames_of(path):
         return [np.array(frame.convert("RGB")) for frame in ImageSequence.Iterator(video)]
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("file", ["walk.gif", "deep/walk.mp4"])
 def test_a_video_has_every_picture_and_each_episodes_last(run, file):
     result = run(f"play tests.tasks:Walk --episodes 2 --out {file} --plot rewards.pdf")

@@ -48,7 +48,6 @@ def play(actions, *rows, x=1, y=1):
     return jax.tree.map(lambda leaf: np.array(leaf)[: len(actions)], found)
 
 
-@pytest.mark.quick
 def test_the_first_step_escapes_the_dead_zone_and_top_speed_is_a_half():
     body = play([RIGHT] * 60 + [NONE] * 10)[0]
     assert body.vx[0] == np.float32(0.1)
