@@ -70,7 +70,7 @@ class BCQ(OfflineAgent):
     ) -> tuple[Constrained, State, Metrics]:
         batch = self.burnt_in(model, batch)
         target = q_targets(self, model, state.target, batch)
-        batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
+        batch = self.without_tail(batch)
         taken = joint_index(model.spec.actions, batch.action)
 
         def loss(model: Constrained) -> tuple[Array, Metrics]:

@@ -82,7 +82,7 @@ class CQL(OfflineAgent):
     ) -> tuple[QModel, State, Metrics]:
         unit = 0.2 if self.softness is None else self.softness
         target = q_targets(self, model, state.target, batch)
-        batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
+        batch = self.without_tail(batch)
 
         def loss(model: QModel) -> tuple[Array, Metrics]:
             features, _ = model.q.unroll(batch.obs, batch.memory[0], batch.first)
@@ -105,7 +105,7 @@ class CQL(OfflineAgent):
         ahead = model.distribution(features_after(model.actor, batch, actor_memory, last))
         situation = features_after(state.target, batch, critic_memory, last)
         best = state.target.head(situation, ahead.sample(keys[0]).continuous).min(-1)
-        batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
+        batch = self.without_tail(batch)
 
         # The integral over actions is importance-sampled, from the policy and from the whole box.
         features, _ = model.actor.unroll(batch.obs, actor_memory, batch.first)

@@ -119,7 +119,7 @@ class DQN(ReplayAgent):
         keys, batch = jax.random.split(key, 4), self.burnt_in(model, batch)
         old = state.target.drawn(keys[1])
         target = q_targets(self, model.drawn(keys[0]) if self.double else old, old, batch)
-        batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
+        batch = self.without_tail(batch)
         taken = joint_index(model.spec.actions, batch.action)
 
         def loss(model: QModel) -> tuple[Array, Metrics]:

@@ -76,7 +76,7 @@ class IQL(CloningAgent):
         batch = self.burnt_in(model, batch)
         _, memory = split_memory(batch.memory[0], model.actor)
         q_target = value_targets(self, model.critic, batch, memory)
-        batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
+        batch = self.without_tail(batch)
         value_target = state.target.values_of(batch)[1].min(-1)
 
         def loss(model: Implicit) -> tuple[Array, Metrics]:

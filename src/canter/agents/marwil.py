@@ -42,7 +42,7 @@ class MARWIL(CloningAgent):
         batch = self.burnt_in(model, batch)
         _, memory = split_memory(batch.memory[0], model.actor)
         target = value_targets(self, model.critic, batch, memory)
-        batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
+        batch = self.without_tail(batch)
 
         def loss(model: ActorCritic) -> tuple[Array, Metrics]:
             policy, value, _ = model.judge(batch.obs, batch.memory[0], batch.first)

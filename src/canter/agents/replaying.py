@@ -68,6 +68,10 @@ class ReplayAgent(NeuralAgent):
             memory=rest.memory.at[0].set(jax.lax.scan(step, batch.memory[0], early)[0])
         )
 
+    def without_tail(self, batch: Trajectory) -> Trajectory:
+        """The steps that are learned from. The rest of a window only serves their targets."""
+        return jax.tree.map(lambda leaf: leaf[: self.span], batch)
+
     def weighted(self, batch: Trajectory, loss: Array, error: Array) -> tuple[Array, Metrics]:
         """The mean of each step's `loss` under importance weights, and priorities from its `error`.
 

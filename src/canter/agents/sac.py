@@ -93,7 +93,7 @@ class SAC(ReplayAgent):
         target_key, actor_key = jax.random.split(key)
         batch = self.burnt_in(model, batch)
         target = self.targets(model, state, batch, target_key)
-        batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
+        batch = self.without_tail(batch)
         _, critic_memory = split_memory(batch.memory[0], model.actor)
         temperature = jnp.exp(state.log_temperature)
 

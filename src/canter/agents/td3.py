@@ -129,7 +129,7 @@ class TD3(ReplayAgent):
     ) -> tuple[Deterministic, State, Metrics]:
         (target_key, noise_key), batch = jax.random.split(key), self.burnt_in(model, batch)
         target = self.targets(state.target, batch, target_key)
-        batch = jax.tree.map(lambda leaf: leaf[: self.span], batch)
+        batch = self.without_tail(batch)
         actor_memory, critic_memory = split_memory(batch.memory[0], model.actor)
         critic_loss = partial(q_loss, self, batch, critic_memory, target)
         critic, critic_optimizer, metrics = self.descent.step(

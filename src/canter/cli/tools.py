@@ -40,7 +40,7 @@ def ope(args: Namespace) -> Result:
     settings = settings_of(args, "data", "gamma")
     names = [name for name in settings if name.startswith("columns.")]
     columns = {name.removeprefix("columns."): settings.pop(name) for name in names}
-    how = {"best": args.best, "trust": args.trust, "held_out": args.held_out, "progress": True}
+    how = {"best": args.best, "trust": args.trust, "held_out": args.held_out}
     settings = {"deterministic": not args.sample, **how, **settings}
     found = api.ope(args.run, columns=columns, **settings)
     return found.to_json(), str(found), 0

@@ -55,11 +55,11 @@ class Behaviour:
             own = around(actions, own.mode(), self.noise_std) if self.greedy else own
             explore = jax.random.uniform(keys[2], memory.shape[:1]) < self.epsilon
             action = select(explore, action, own.sample(keys[3]))
+        played = _played(actions, action)
         if policy is not None and self.epsilon < 1:
-            usual = log_likelihood(own, _played(actions, action))
-            likelihoods.append(jnp.log(1 - self.epsilon) + usual)
+            likelihoods.append(jnp.log(1 - self.epsilon) + log_likelihood(own, played))
         if self.epsilon:
-            uniform = uniform_log_likelihood(actions, mask, _played(actions, action))
+            uniform = uniform_log_likelihood(actions, mask, played)
             likelihoods.append(jnp.log(self.epsilon) + uniform)
         log_prob = jax.nn.logsumexp(jnp.stack(likelihoods), axis=0)
         return action, {"log_prob": log_prob} if self.has_probabilities else {}, memory
