@@ -335,5 +335,50 @@ def d3rlpy_updates(name: str, steps: str) -> dict[str, float]:
     return {"steps_per_second": max(rates[1:])}
 
 
+def rllib(method: str, seconds: str) -> dict[str, float]:
+    """As canter's rows in cluster.py. Ray is started as canter starts it, to stay on loopback."""
+    import os
+    import tempfile
+    from pathlib import Path
+
+    off = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER RAY_USAGE_STATS_ENABLED RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+    os.environ.update(dict.fromkeys(off.split(), "0"), HOME=tempfile.mkdtemp(dir="."))
+    os.environ["HOME"] = str(home := Path.home().absolute())
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    import ray
+    import torch
+    from ray.rllib.algorithms.impala import IMPALAConfig
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    torch.set_num_threads(1)
+    ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", num_cpus=4)
+    if method == "ppo":
+        config, lanes, rollout = PPOConfig().training(num_epochs=4, minibatch_size=256), 8, 128
+    else:
+        config, lanes, rollout = IMPALAConfig().reporting(min_time_s_per_iteration=2), 5, 50
+    network = {"fcnet_hiddens": [64, 64], "fcnet_activation": "tanh", "vf_share_layers": False}
+    algorithm = (
+        config.environment("CartPole-v1")
+        .env_runners(
+            num_env_runners=2, num_envs_per_env_runner=lanes, rollout_fragment_length=rollout
+        )
+        .learners(num_learners=0)
+        .training(train_batch_size_per_learner=2 * lanes * rollout)
+        .rl_module(model_config=network)
+        .build_algo()
+    )
+
+    def sampled() -> float:
+        return algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]
+
+    first, start = [sampled() for _ in range(3)][-1], time.perf_counter()
+    while time.perf_counter() - start < float(seconds):
+        last = sampled()
+    rate = (last - first) / (time.perf_counter() - start)
+    algorithm.stop()
+    ray.shutdown()
+    return {"steps_per_second": float(rate)}
+
+
 if __name__ == "__main__":
     print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

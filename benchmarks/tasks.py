@@ -1,12 +1,33 @@
 """Work that both sides of a pair do alike. It imports neither canter nor a peer."""
 
 import statistics
+import time
 import timeit
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import numpy as np
+
+
+class Slow(gymnasium.Wrapper):
+    """CartPole, with steps that take from `least` to `most` milliseconds. If `fixed`, each
+    simulator draws its time once.
+    """
+
+    def __init__(self, least: float, most: float, fixed: bool = False):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.range, self.fixed = (least / 1000, most / 1000), fixed
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.random = np.random.default_rng(seed)
+            self.seconds = self.random.uniform(*self.range)
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        time.sleep(self.seconds if self.fixed else self.random.uniform(*self.range))
+        return super().step(action)
 
 
 class BitFlip(gymnasium.Env):

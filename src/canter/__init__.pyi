@@ -13,12 +13,14 @@ from canter.addons.rewards import ClipReward as ClipReward
 from canter.addons.rewards import ScaleReward as ScaleReward
 from canter.addons.spectrum import Spectrum as Spectrum
 from canter.agents.a2c import A2C as A2C
+from canter.agents.a2c import A3C as A3C
 from canter.agents.acer import ACER as ACER
 from canter.agents.acktr import ACKTR as ACKTR
 from canter.agents.bc import BC as BC
 from canter.agents.bcq import BCQ as BCQ
 from canter.agents.cql import CQL as CQL
 from canter.agents.dqn import DQN as DQN
+from canter.agents.dqn import ApeX as ApeX
 from canter.agents.dqn import Rainbow as Rainbow
 from canter.agents.es import ES as ES
 from canter.agents.ga import GA as GA
@@ -67,6 +69,7 @@ from canter.core.env import Step as Step
 from canter.core.errors import CanterError as CanterError
 from canter.core.errors import DataError as DataError
 from canter.core.errors import EnvError as EnvError
+from canter.core.errors import ProcessError as ProcessError
 from canter.core.errors import SettingError as SettingError
 from canter.core.errors import SimulatorError as SimulatorError
 from canter.core.errors import StorageError as StorageError

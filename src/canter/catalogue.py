@@ -8,13 +8,13 @@ from canter.addons.netrand import NetRand
 from canter.addons.normalize import NormalizeObs, NormalizeReward
 from canter.addons.rewards import BestProgress, ClipReward, ScaleReward
 from canter.addons.spectrum import Spectrum
-from canter.agents.a2c import A2C
+from canter.agents.a2c import A2C, A3C
 from canter.agents.acer import ACER
 from canter.agents.acktr import ACKTR
 from canter.agents.bc import BC
 from canter.agents.bcq import BCQ
 from canter.agents.cql import CQL
-from canter.agents.dqn import DQN, Rainbow
+from canter.agents.dqn import DQN, ApeX, Rainbow
 from canter.agents.es import ES
 from canter.agents.ga import GA
 from canter.agents.impala import IMPALA
@@ -38,11 +38,13 @@ METHODS: dict[str, type[Agent]] = {
     "sac": SAC,
     "reinforce": Reinforce,
     "a2c": A2C,
+    "a3c": A3C,
     "trpo": TRPO,
     "acktr": ACKTR,
     "impala": IMPALA,
     "acer": ACER,
     "rainbow": Rainbow,
+    "apex": ApeX,
     "pqn": PQN,
     "td3": TD3,
     "ddpg": DDPG,

@@ -12,6 +12,7 @@ from canter.analysis.measures import Measure
 from canter.catalogue import ADDONS, METHODS, class_from_json, class_to_json, look_up, name_of
 from canter.core.agent import Addon, Agent
 from canter.core.code import CODE, reference, require_trust
+from canter.core.env import Env
 from canter.core.errors import SettingError, unknown
 from canter.core.parsing import coerce, listed, parse_call, plain_name
 from canter.core.settings import Settings
@@ -20,6 +21,7 @@ from canter.envs.protocols import Protocol, protocol_of
 from canter.io.config_file import read_config
 from canter.options import Options
 from canter.presets import preset_for
+from canter.runners.cluster.options import ClusterOptions
 
 OFFLINE_STEPS = 20_000
 SCORING = "eval_every", "measures", "monitor", "stop_at", "patience", "video_every"
@@ -92,12 +94,30 @@ class Plan:
             )
         if not (self.is_offline or self.agent.improves):
             raise SettingError(f"{name} only imitates, so it cannot go online. Use marwil or iql.")
+        self._require_placement()
         needs = {} if options.data else dict.fromkeys(["columns", "ope_every"], "a log")
         if self.env is None:
             needs = dict.fromkeys([*EnvOptions.hints(), *SCORING], "an environment")
         for setting, lacking in needs.items():
             if getattr(options, setting) != getattr(Options(), setting):
                 raise SettingError(f"{setting} needs {lacking}. Give one, or leave it out.")
+
+    def _require_placement(self) -> None:
+        options = self.options
+        changed = {name for name, x in vars(Options()).items() if getattr(options, name) != x}
+        if not options.actors:
+            for name in changed & ClusterOptions.hints().keys():
+                raise SettingError(f"{name} is for a run on Ray. Give --actors, or leave it out.")
+            return
+        if self.is_offline:
+            raise SettingError("Actors play, and this run learns from its log. Leave out actors.")
+        for name in changed & {"debug_nans", "devices", "lockstep"}:
+            raise SettingError(f"{name} is for a run in one process. Leave out it or actors.")
+        if not (isinstance(self.env, str | Env) or callable(self.env)):
+            raise SettingError(
+                "An instance cannot be in several processes. For actors, pass the environment as "
+                "an id, or as a function that makes it."
+            )
 
     @property
     def env_name(self) -> str:
@@ -118,10 +138,12 @@ class Plan:
             raise SettingError("Test levels must stay unseen in training. Leave out split.")
         every, needed = (
             options.eval_every,
-            options.may_stop or [*map(Measure.of, options.all_measures)],
+            options.may_stop or options.eval_workers or [*map(Measure.of, options.all_measures)],
         )
         if needed and every == 0:
-            raise SettingError("Measures and early stops need evaluation. Leave out eval_every=0.")
+            raise SettingError(
+                "Measures, early stops and eval_workers need evaluation. Leave out eval_every=0."
+            )
         if every is None and (needed or levels):
             every = -(-options.steps // (20 if options.may_stop else 10))
         episodes = options.eval_episodes or (200 if levels else 20)
@@ -174,9 +196,8 @@ class Plan:
         if env is not None and data.get("env") is None and options.get("data"):
             of_run.setdefault("online", True)  # what else would it be given one for?
         if data.get("runner") == "offline":  # it has not played, so how it would is still open
-            options = {
-                n: x for n, x in options.items() if n not in of_run.keys() & EnvOptions.fixed()
-            }
+            open_still = of_run.keys() & (EnvOptions.fixed() | ClusterOptions.fixed())
+            options = {name: x for name, x in options.items() if name not in open_still}
         return cls(
             _revive(kind, data["agent"], of_agent, trust),
             tuple(_revive(addon, stored[addon], of_addons[addon], trust) for addon in stored),

@@ -10,6 +10,7 @@ from gymnasium.vector import VectorEnv
 
 from canter.catalogue import name_of
 from canter.config import Plan
+from canter.core.code import require_trust
 from canter.core.env import Env, HostEnv
 from canter.core.errors import SettingError
 from canter.core.interrupts import Interrupts
@@ -81,6 +82,8 @@ class Job:
                     raise SettingError(f"{path} has no environment. Use canter.Trainer.load.")
                 plan = Plan.from_json(stored, changes, trust)
                 plan.require_teacher()
+                if (address := plan.options.address) and "address" not in changes:
+                    require_trust(address, "address", trust, "the cluster")
                 seed = plan.options.seed
                 self._folders[seed] = folder
                 if alike and alike[-1][0].of_seed(seed) == plan:
@@ -115,7 +118,9 @@ class Job:
             env_seed = derive_seed(waiting[0], "env", reached)
             with _environment(plan, env_seed) as env:
                 light = isinstance(env, Env) and _is_light(env)
-                alone = plan.options.may_stop or plan.options.data or not light
+                alone = (
+                    plan.options.may_stop or plan.options.data or plan.options.actors or not light
+                )
                 together = not alone and self._in_step(waiting)
                 group, waiting = (waiting, []) if together else (waiting[:1], waiting[1:])
                 folders = partial(self._claimed, group, claim)
@@ -166,15 +171,17 @@ class Job:
 
 @contextmanager
 def _environment(plan: Plan, seed: int) -> Iterator[Env | HostEnv | None]:
-    """Offline, it only gives its spaces, and is closed before evaluation opens another."""
+    """Offline or on Ray, it only gives its spaces, and is closed before others are opened."""
     if plan.env is None:
         yield None
         return
-    ready_made = isinstance(plan.env, HostEnv | VectorEnv)
-    lone = plan.is_offline and not ready_made
-    options = plan.options.replace(num_envs=1, env_groups=1) if lone else plan.options
-    with opened(plan.env, options, plan.agent.usual_envs, seed) as env:
-        if not plan.is_offline:
+    played = not (plan.is_offline or plan.options.actors)
+    whole = played or isinstance(plan.env, HostEnv | VectorEnv)
+    options, usual = (
+        (plan.options, plan.agent.usual_envs) if whole else (plan.options.plain(None), 1)
+    )
+    with opened(plan.env, options, usual, seed) as env:
+        if played:
             yield env
             return
     yield env

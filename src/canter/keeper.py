@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from canter.config import Plan, flat_settings
-from canter.core.code import remember
+from canter.core.code import CODE, remember
 from canter.core.errors import SettingError
 from canter.core.parsing import coerce
 from canter.core.spec import Spec
@@ -31,7 +31,8 @@ class Keeper:
         self._best: dict[str, Any] = {}
         self._boards = Dashboards(folder.path)
         self.rows: list[dict[str, float]] = []
-        remember(self._settings)
+        self._held: list[tuple[dict[str, float], bool]] = []  # back from the dashboards
+        remember([self._settings, *[{CODE: plan.options.address}] * bool(plan.options.address)])
         folder.write_settings(self._settings)
 
     def go_back_to(self, checkpoint: Checkpoint) -> None:
@@ -51,10 +52,29 @@ class Keeper:
             self._boards.log(row)
         return self._boards
 
-    def log(self, row: dict[str, float]) -> None:
+    def log(self, row: dict[str, float], awaits_score: bool = False) -> None:
         self.rows.append(row)
         self.folder.log(row)
-        self._boards.log(row)
+        self._held.append((row, awaits_score))
+        self._show()
+
+    def scored(self, row: dict[str, float], score: Mapping[str, float], policy: Any) -> None:
+        """Add the score of an earlier row's policy, given as its arrays in a checkpoint."""
+        self.note(row, score)
+        self._held = [(one, awaits and one is not row) for one, awaits in self._held]
+        self._show()
+        if self._is_best(row):
+            self._best = self._record_of(row, int(row["steps"]))
+            self.folder.write_policy(policy, self._settings | self._best, best_only=True)
+
+    def give_up_scores(self) -> None:
+        self._held = [(row, False) for row, _ in self._held]
+        self._show()
+
+    def _show(self) -> None:
+        """Dashboards take rows in order, so those after one that awaits its score wait with it."""
+        while self._held and not self._held[0][1]:
+            self._boards.log(self._held.pop(0)[0])
 
     def note(self, row: dict[str, float], values: Mapping[str, Any]) -> None:
         """Add the user's own values to a row that has been logged."""
@@ -63,7 +83,8 @@ class Keeper:
         numbers = {str(name): coerce(name, value, float) for name, value in values.items()}
         row |= numbers
         self.folder.log({"steps": row["steps"], **numbers})
-        self._boards.log({"steps": row["steps"], **numbers})
+        if not any(row is one for one, _ in self._held):
+            self._boards.log({"steps": row["steps"], **numbers})
 
     @property
     def row(self) -> dict[str, float]:
@@ -71,15 +92,22 @@ class Keeper:
 
     @property
     def at_best(self) -> bool:
-        if self._best.get("by") != self._by:
-            return True
-        score = self._sign * self.row[self._by] if self._by in self.row else -math.inf
-        return score >= self._sign * self._best["score"]
+        return self._is_best(self.row)
 
     def saving(self, arrays: Mapping[str, Any], steps: int, **place: Any) -> Callable[[], None]:
         """What writes this checkpoint, in any thread."""
         if self.at_best:
-            score = {"by": self._by, "score": self.row[self._by]} if self._by in self.row else {}
-            self._best = {"steps": steps, **score}
+            self._best = self._record_of(self.row, steps)
         manifest = self._settings | {"steps": steps, "best": self._best, **place}
         return partial(self.folder.save, arrays, manifest, self._options.keep_checkpoints)
+
+    def _is_best(self, row: Mapping[str, float]) -> bool:
+        if self._best.get("by") != self._by:
+            return True
+        score = self._sign * row[self._by] if self._by in row else -math.inf
+        return score >= self._sign * self._best["score"]
+
+    def _record_of(self, row: Mapping[str, float], steps: int) -> dict[str, Any]:
+        return {"steps": steps} | (
+            {"by": self._by, "score": row[self._by]} if self._by in row else {}
+        )

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from canter.analysis.evaluation import scoring
@@ -19,6 +20,7 @@ from canter.core.interrupts import Interrupts
 from canter.core.policy import Policy
 from canter.core.seeds import derive_seed
 from canter.core.spec import FROM_LOG, Spec
+from canter.core.trees import named
 from canter.io.background import Background
 from canter.io.checkpoints import Checkpoint
 from canter.io.dashboards import require_dashboards
@@ -36,6 +38,9 @@ from canter.viewing.playing import record_clip
 from canter.viewing.stage import Stage, staged
 from canter.wiring import apart, engine_for, runner_for
 
+if TYPE_CHECKING:
+    from canter.examiners import Examiners
+
 CHECKPOINT_SECONDS = 600.0
 COPIED_BYTES = 2**28
 VIDEO_STEPS, VIDEO_WIDTH = 1000, 400
@@ -49,6 +54,7 @@ class Loop:
     """
 
     _stopped: str | None
+    _examiners: "Examiners | None" = None
     _earlier: dict[str, Any]  # the manifest that this sitting goes on from
 
     def __init__(
@@ -79,6 +85,9 @@ class Loop:
             self._evaluator, self._stage = self._make_evaluator(stack), self._make_stage(stack)
             self._judge = self._make_judge()
             stack.enter_context(self._progress.showing())
+            stack.callback(self._runner.close)
+            with self._watch.timing("compiling"):
+                self._runner.launch()
             with self._interrupts:
                 stack.callback(self._writer.abandon)
                 self._start(stack)
@@ -119,9 +128,14 @@ class Loop:
             return None
         making = apart(self.plan, self._env, "Evaluation")
         how = options.eval_episodes, derive_seed(options.seed, "periodic evaluation"), None
-        return stack.enter_context(
-            scoring(self.plan.env, making, *how, options.device, options.all_measures)
-        )
+        device = "auto" if options.actors else options.device  # that one is the learners'
+        opening = partial(scoring, self.plan.env, making, *how, device, options.all_measures)
+        if not options.actors or options.eval_workers == 0:
+            return stack.enter_context(opening())
+        from canter.examiners import Examiners
+
+        self._examiners = Examiners(self._runner, opening)  # type: ignore[arg-type]
+        return None
 
     def _make_stage(self, stack: ExitStack) -> Stage | None:
         if not self.plan.options.video_every:
@@ -158,16 +172,15 @@ class Loop:
             for keeper in self._keepers:
                 stack.enter_context(keeper.folder.logging())
                 stack.enter_context(keeper.open_dashboards())
-        where = runner.device.platform.upper()
-        self._progress.begin(
-            f"with the {runner.name} runner on the {where}: {parameters:,} parameters"
-        )
+                stack.callback(keeper.give_up_scores)
+        where = runner.platform.upper()
+        self._progress.begin(f"with the {runner} on the {where}: {parameters:,} parameters")
         self._stopped = stop_reason(self._keepers[0].rows, self.plan.options)
         goes_on = runner.steps < self.plan.options.steps and not self._stopped
         if not saved:
             self._save()
             self._await_writer()  # a folder that cannot hold a run fails before training
-        elif self._earlier["runner"] == "host" and goes_on:
+        elif self._earlier["runner"] in ("host", "ray") and goes_on:
             self._progress.say("Simulators cannot be restored, so each starts a new episode.")
 
     def _train(self) -> Iterator[Callable[[], Report]]:
@@ -189,13 +202,15 @@ class Loop:
                 if time.perf_counter() - self._checkpoint_time > CHECKPOINT_SECONDS:
                     marks["checkpoint"] = runner.steps
                     break
-            evaluate = self._evaluator is not None and runner.steps >= marks["eval"]
+            evaluate = bool(self._evaluator or self._examiners) and runner.steps >= marks["eval"]
             judge = self._judge is not None and runner.steps >= marks["ope"]
             self._log(evaluate, judge)
+            late = self._take_scores(options.may_stop or runner.steps >= total)
             if self._stage and (self._stopped or runner.steps >= marks["video"]):
                 self._film(self._stage)
-            improved = (evaluate or judge) and any(keeper.at_best for keeper in self._keepers)
-            if improved or self._stopped or runner.steps >= marks["checkpoint"]:
+            scored = judge or (evaluate and not self._examiners)
+            improved = scored and any(keeper.at_best for keeper in self._keepers)
+            if improved or late or self._stopped or runner.steps >= marks["checkpoint"]:
                 self._save()
             for member in range(len(self._seeds)):
                 yield partial(self._report, member)
@@ -215,13 +230,34 @@ class Loop:
             self._require_finite(math.isfinite(value) for row in rows for value in row.values())
             for row, score in zip(rows, scores, strict=False):
                 row |= score.metrics()
-                if score.train:
-                    self._progress.say(f"At {runner.steps:,} steps: {score.brief}")
+                self._announce(score, runner.steps)
+            if evaluate and self._examiners:
+                self._examiners.submit(runner.policy(0), rows[0])
             for keeper, row in zip(self._keepers, rows, strict=True):
-                keeper.log(row)
+                keeper.log(row, awaits_score=evaluate and bool(self._examiners))
             self._logged = runner.steps
             if scores:  # seeds that may stop train alone
                 self._stopped = stop_reason(self._keepers[0].rows, self.plan.options)
+
+    def _take_scores(self, everything: bool) -> bool:
+        """Those that evaluation workers have found, and whether there are any."""
+        if not self._examiners:
+            return False
+        with self._watch.timing("evaluating"):
+            exams, (keeper,) = self._examiners.finished(everything), self._keepers
+        for exam in exams:
+            assert exam.score is not None
+            self._await_writer()
+            with self._interrupts, self._watch.timing("logging"):
+                arrays = named({"state": {"policy": exam.policy.pure}})
+                keeper.scored(exam.row, exam.score.metrics(), jax.tree.map(np.asarray, arrays))
+                self._announce(exam.score, int(exam.row["steps"]))
+                self._stopped = stop_reason(keeper.rows, self.plan.options)
+        return bool(exams)
+
+    def _announce(self, score: Score, steps: int) -> None:
+        if score.train:
+            self._progress.say(f"At {steps:,} steps: {score.brief}")
 
     def _film(self, stage: Stage) -> None:
         with self._watch.timing("filming"):
@@ -285,7 +321,7 @@ class Loop:
                 self._watch.spent["compiling"],
                 self._rate(),
             )
-            facts = runner.name, runner.device.platform, runner.steps, *timing
+            facts = runner.name, runner.platform, runner.steps, *timing
             members = zip(self._keepers, self._seeds, self._policies(), strict=True)
             self.runs = [
                 Run(k.folder.path, seed, *facts, policy, self._stopped, self._found)
@@ -324,7 +360,8 @@ def _require_continuable(manifest: dict[str, Any], runner: Runner) -> None:
             f"This run had {before[0]} environments on the {before[1]} runner, not {now[0]} on "
             f"the {now[1]} one. Resume it as it was, or start a new run with init_from."
         )
-    if manifest["steps"] >= engine.total_steps + engine.steps_per_iteration:
+    changed = manifest["options"]["steps"] != engine.total_steps
+    if changed and manifest["steps"] >= engine.total_steps + runner.stride:
         raise SettingError(
             f"This run already has {manifest['steps']:,} steps, and steps is the total. "
             f"Give a larger number than {engine.total_steps:,.0f}."

@@ -11,15 +11,17 @@ from canter.core.parsing import Range
 from canter.core.settings import FIXED, Count, Natural, Positive, Weight
 from canter.envs.options import EnvOptions
 from canter.logs.log import USUAL_MEMORY
+from canter.runners.cluster.options import ClusterOptions
 
 
-class Options(EnvOptions):
-    """They include those that make its environments."""
+class Options(ClusterOptions, EnvOptions):
+    """They include those that make its environments, and those that place it on Ray."""
 
     steps: Count = 100_000
     seed: Annotated[Natural, FIXED] = 0
     seeds: Annotated[Count | None, FIXED] = None
     device: str = "auto"
+    devices: Count = 1  # from `device` on, that the fused runner spreads over
     log_every: Count | None = None  # by default, a hundredth of the run
     checkpoint_every: Count | None = None  # by default, a tenth of the run
     keep_checkpoints: Count = 3
@@ -49,7 +51,7 @@ class Options(EnvOptions):
     def __init__(self, **given: Any) -> None:
         data = () if given.get("data") is None else given["data"]
         data = [*map(_to_keep, data if isinstance(data, list | tuple) else [data])]
-        super().__init__(**given | {"data": data})
+        EnvOptions.__init__(self, **given | {"data": data})
 
     @property
     def monitored(self) -> str:
@@ -72,7 +74,8 @@ class Options(EnvOptions):
 # These do not change what a run learns from each step.
 INCIDENTAL = {"seed", "seeds", "device", "log_every", "checkpoint_every", "keep_checkpoints"}
 INCIDENTAL |= {"eval_every", "eval_episodes", "eval_envs", "measures", "video_every", "log_norms"}
-INCIDENTAL |= {"tensorboard", "wandb", "debug_nans", "ope_every"}
+INCIDENTAL |= {"tensorboard", "wandb", "debug_nans", "ope_every", "devices", "address", "pin_cores"}
+INCIDENTAL |= {"eval_workers", "start_timeout", *(n for n in Options.hints() if n.endswith("pus"))}
 
 
 def _to_keep(log: Any) -> Any:

@@ -129,7 +129,7 @@ def _score(plan: Plan, episodes: int, progress: bool) -> dict[str, Any]:
         job = Job(progress)
         for _ in job.continued(plan):
             pass
-        options = plan.options.replace(num_envs=None, env_groups=1)
+        options = plan.options.plain(None)
         seed = derive_seed(options.seed, "study")
         with scoring(plan.env, options, episodes, seed, device=options.device) as score:
             return score(job.runs[0].policy).to_json()
@@ -139,7 +139,7 @@ def _score(plan: Plan, episodes: int, progress: bool) -> dict[str, Any]:
 
 
 def _blind(plan: Plan, episodes: int) -> dict[str, Any]:
-    options = plan.options.replace(num_envs=None, env_groups=1, frame_stack=None)
+    options = plan.options.plain(None, frame_stack=None)
     score, cycle = best_blind(plan.env, options, episodes)
     return score.to_json() | {"cycle": cycle.round(3).tolist()}
 
@@ -188,7 +188,7 @@ def _essence(plan: Mapping[str, Any], *only: str) -> dict[str, Any]:
 def _require_trainable(plan: Plan) -> None:
     """Find a bad setting now, and not when its arm's turn comes."""
     plan.with_evaluation()
-    with opened(plan.env, plan.options.replace(num_envs=1, env_groups=1), 1, 0) as env:
+    with opened(plan.env, plan.options.plain(1), 1, 0) as env:
         stack = getattr(env, "stack", plan.options.frame_stack or 1)
         spec = plan.agent.spec(env.observation_space, env.action_space, stack=stack)
     plan.agent.check(spec)

@@ -11,17 +11,20 @@ from canter.core.errors import DataError, SettingError
 from canter.core.interrupts import Interrupts
 from canter.core.spec import FROM_LOG, Spec
 from canter.envs.goals import judge_of
+from canter.envs.groups import Loose
 from canter.envs.protocols import origin_of
 from canter.envs.sources import is_free
 from canter.logs.log import Log, read_log
 from canter.options import Options
 from canter.replay.dataset import Dataset
 from canter.run import starting_spec
+from canter.runners.cluster.connection import import_ray
 from canter.runners.engine import Engine
 from canter.runners.fused import FusedRunner
 from canter.runners.host import HostRunner
 from canter.runners.offline import OfflineRunner, offline_engine
 from canter.runners.priming import require_replay
+from canter.runners.ready import ReadyRunner
 from canter.runners.runner import Runner
 
 
@@ -66,11 +69,21 @@ def engine_for(
 ) -> Engine:
     options, spec = plan.options, spec_for(plan, env, log, saved)
     lanes = env.num_envs if isinstance(env, HostEnv) else options.num_envs
-    how = options.steps, options.debug_nans, None if plan.is_offline else partial(judge_of, env)
+    plays = not (plan.is_offline or options.actors)
+    lanes = _lanes_of_actors(plan, env) if options.actors else lanes
+    how = options.steps, options.debug_nans, partial(judge_of, env) if plays else None
     engine = Engine.of(plan.agent, plan.addons, spec, lanes or plan.agent.usual_envs, *how)
     if log is not None:
         require_replay(engine)
     return offline_engine(engine) if plan.is_offline else engine
+
+
+def _lanes_of_actors(plan: Plan, env: Env | HostEnv | None) -> int:
+    """Each has equally many environments, and at least one. `env` is one, or a ready-made batch."""
+    actors, free = plan.options.actors or 1, isinstance(env, Env) or is_free(plan.env)
+    batch = env.num_envs if isinstance(env, HostEnv) else 1
+    usual = plan.agent.usual_envs if free else batch * actors
+    return max((plan.options.num_envs or usual) // actors, 1) * actors
 
 
 def runner_for(
@@ -84,7 +97,16 @@ def runner_for(
     programs: dict[Any, Any] | None = None,
 ) -> Runner:
     """Fused runners that are given the same `programs` compile each one once."""
-    device = plan.options.device
+    options, device = plan.options, plan.options.device
+    if options.devices > 1 and (plan.is_offline or not isinstance(env, Env)):
+        raise SettingError("devices needs a JAX environment. Leave it out, or use --actors.")
+    if options.actors:
+        import_ray()
+        from canter.runners.cluster.layouts import layout_of
+
+        return layout_of(engine)(
+            engine, plan.env, options.replace(seed=seeds[0]), env_seed, interrupts
+        )
     if plan.is_offline:
         assert data is not None
         taught, held_out = data.split(share := plan.options.validation)
@@ -92,8 +114,9 @@ def runner_for(
         return OfflineRunner(engine, taught.transitions(), *how)
     assert env is not None
     if isinstance(env, Env):
-        return FusedRunner(engine, env, seeds, device, interrupts, programs)
-    return HostRunner(engine, env, seeds[0], env_seed, device, interrupts)
+        return FusedRunner(engine, env, seeds, device, interrupts, programs, options.devices)
+    kind = ReadyRunner if isinstance(env, Loose) else HostRunner
+    return kind(engine, env, seeds[0], env_seed, device, interrupts)
 
 
 def apart(plan: Plan, env: Env | HostEnv | None, purpose: str) -> Options:
@@ -105,11 +128,11 @@ def apart(plan: Plan, env: Env | HostEnv | None, purpose: str) -> Options:
                 f"{purpose} needs simulators apart from the training ones. Pass the "
                 "environment as an id or a function."
             )
-        if options.eval_envs is None and not is_free(plan.env):
+        if not (options.eval_envs or options.eval_workers) and not is_free(plan.env):
             raise SettingError(
                 f"{purpose} needs simulators apart from the training ones, and canter makes "
                 "none unasked. Allow one more with eval_envs=1."
             )
     kwargs = {n: x for n, x in options.env_kwargs.items() if not (levels and n == "split")}
     lanes = options.eval_envs or (None if levels or not is_free(plan.env) else 4)
-    return options.replace(num_envs=lanes, env_groups=1, env_kwargs=kwargs)
+    return options.plain(lanes, env_kwargs=kwargs)

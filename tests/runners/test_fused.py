@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 import canter
 from canter.runners.engine import Engine, seed_table
-from canter.runners.fused import Episodes, Lanes, count_episodes
+from canter.runners.lanes import Episodes, Lanes, count_episodes
 from tests.spy import Spy, train, weights
 from tests.test_conformance import small, state_of
 

@@ -1,4 +1,4 @@
-"""Advantage actor-critic, the synchronous form of A3C (Mnih et al. 2016)."""
+"""Advantage actor-critic, and its asynchronous form A3C (Mnih et al. 2016)."""
 
 from functools import partial
 from typing import Annotated
@@ -6,10 +6,10 @@ from typing import Annotated
 from jax import Array
 
 from canter.agents.actor_critic import ActorCritic
-from canter.agents.policy_gradient import CriticAgent, State, actor_critic_loss
+from canter.agents.policy_gradient import USUAL_LAG, CriticAgent, State, actor_critic_loss
 from canter.core.curves import Clock
 from canter.core.settings import FIXED, Count, Scheduled, Share, Weight
-from canter.core.types import Metrics, Trajectory
+from canter.core.types import Metrics, Schedule, Trajectory
 
 
 class A2C(CriticAgent):
@@ -20,6 +20,11 @@ class A2C(CriticAgent):
     value_weight: Weight = 0.5
     normalize_advantage: bool = False  # otherwise they are in the critic's units
     learning_rate: Scheduled = 1e-3
+    asynchronous: Annotated[bool, FIXED] = False  # whether actors send gradients, each when ready
+
+    def schedule(self, lanes: int) -> Schedule:
+        lag = USUAL_LAG * self.asynchronous
+        return Schedule(self.rollout, lag=lag, sends_gradients=self.asynchronous)
 
     def update(
         self, model: ActorCritic, state: State, batch: Trajectory, key: Array, clock: Clock
@@ -33,3 +38,9 @@ class A2C(CriticAgent):
             clock,
         )
         return model.with_values_times(unit), State(optimizer, targets), metrics
+
+
+class A3C(A2C):
+    """A2C whose actors send gradients to a parameter server, and do not wait for one another."""
+
+    asynchronous: Annotated[bool, FIXED] = True

@@ -18,6 +18,7 @@ from canter.core.spec import Spec
 from canter.core.types import Metrics, Trajectory
 from canter.nets.curvature import decompose, measure, no_curvature, solve
 from canter.ops.gradient import Rule, blend
+from canter.ops.pooling import pooled
 from canter.ops.sparse import when
 from canter.ops.statistics import Moments
 
@@ -78,9 +79,8 @@ class ACKTR(CriticAgent):
             return jnp.sum(log_prob_of(policy, batch) + value * jax.random.normal(key, value.shape))
 
         share = jnp.maximum(1 - self.curvature_decay, 1 / (state.updates + 1))
-        curvature = blend(
-            state.curvature, measure(model, log_likelihoods, batch.reward.size), share
-        )
+        measured = pooled(measure(model, log_likelihoods, batch.reward.size))
+        curvature = blend(state.curvature, measured, share)
         due = (state.updates % self.invert_every == 0) | (state.updates < self.invert_every)
         decomposed = when(due, lambda _: decompose(curvature), state.decomposed)
 

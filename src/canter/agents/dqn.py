@@ -17,9 +17,9 @@ from canter.core.curves import Clock, Curve, Linear
 from canter.core.errors import SettingError
 from canter.core.observations import Observation
 from canter.core.parsing import Range
-from canter.core.settings import FIXED, Count, Positive, Scheduled, Share
+from canter.core.settings import FIXED, Count, Positive, Scheduled, Share, Weight
 from canter.core.spec import Spec
-from canter.core.types import Metrics, Trajectory
+from canter.core.types import RANK, Metrics, Trajectory
 from canter.nets.layers import MLP
 from canter.nets.noisy import Perturbed, first_deviations
 from canter.ops.distributions import joint_index
@@ -57,6 +57,7 @@ class DQN(ReplayAgent):
     value_range: Annotated[tuple[float, float] | None, FIXED] = None  # of evenly spaced atoms
 
     epsilon: Epsilon = USUAL_EPSILON  # None is 0 if there is noise in the weights, and else this
+    epsilon_spread: Weight = 0.0  # the last actor has epsilon to the power of 1 + this
     noisy: Annotated[bool, FIXED] = False
     noisy_std: Annotated[Positive, FIXED] = 0.5
     parameter_noise: Annotated[bool, FIXED] = False
@@ -102,7 +103,8 @@ class DQN(ReplayAgent):
         self, model: QModel, obs: Observation, memory: Array, key: Array, clock: Clock
     ) -> tuple[Action, Array, dict[str, Array]]:
         drawn = model.drawn(jax.random.fold_in(key, 0))
-        policy, memory = drawn(obs, memory, self.gauges(clock)["epsilon"])
+        power = 1 + self.epsilon_spread * obs[RANK][:, None]  # Horgan et al. 2018, sec. 4.1
+        policy, memory = drawn(obs, memory, self.gauges(clock)["epsilon"] ** power)
         return policy.sample(key), memory, {}
 
     def gauges(self, clock: Clock) -> Metrics:
@@ -178,3 +180,16 @@ class Rainbow(DQN):
     priority_exponent: Annotated[Share, FIXED] = 0.5
     n_step: Count = 3
     epsilon: Epsilon = None
+
+
+class ApeX(DQN):
+    """DQN for many actors: prioritised replay, and a fixed epsilon for each actor."""
+
+    usual_envs: ClassVar[int] = 8
+
+    prioritized: Annotated[bool, FIXED] = True
+    n_step: Count = 3
+    epsilon: Epsilon = 0.4
+    epsilon_spread: Weight = 7.0
+    batch_size: Count = 128
+    updates_per_step: Positive = 0.125

@@ -22,6 +22,8 @@ from canter.ops.minibatches import into_sequences
 from canter.ops.returns import gae, next_values
 from canter.ops.statistics import Moments, standardize
 
+USUAL_LAG = 4
+
 
 class PolicyGradient(NeuralAgent, ActorAgent):
     usual_envs: ClassVar[int] = 8
@@ -131,9 +133,10 @@ class CorrectedAgent(CriticAgent):
 
     def schedule(self, lanes: int) -> Schedule:
         if not self.replay_ratio:
-            return Schedule(self.rollout)
+            return Schedule(self.rollout, lag=USUAL_LAG)
         rate = (1 + self.replay_ratio) / (lanes * self.rollout)
-        return Schedule(self.rollout, self.buffer_size, lanes, self.rollout, rate, fresh=True)
+        replay = self.buffer_size, lanes, self.rollout, rate
+        return Schedule(self.rollout, *replay, fresh=True, lag=USUAL_LAG)
 
     act = PolicyGradient.act  # it keeps no values, which would be stale
 

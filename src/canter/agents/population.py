@@ -94,7 +94,7 @@ class Population(ActorAgent):
         generation = Generation(
             search, jax.random.key_data(key), zero, jnp.float32(noise_std), scores
         )
-        return State(generation, self._wave(model, generation, zero, lanes))
+        return State(generation, self._wave(model, generation, zero, jnp.arange(lanes), lanes))
 
     def explorer(self, model: Actor, state: State) -> Actor:
         return state.wave.members
@@ -116,11 +116,25 @@ class Population(ActorAgent):
     def update(
         self, model: Actor, state: State, batch: Trajectory, key: Array, clock: Clock
     ) -> tuple[Actor, State, Metrics]:
-        generation, wave, lanes = state.generation, _played(state.wave, batch), batch.first.shape[1]
-        over = wave.finished.all()
+        state, over, totals = self.played(state, batch)
+        return self.advance(model, state, over, totals, jnp.arange(len(totals)), clock)
+
+    def played(self, state: State, batch: Trajectory) -> tuple[State, Array, Array]:
+        wave = _played(state.wave, batch)
+        return state._replace(wave=wave), wave.finished.all(), wave.totals
+
+    def dealt(self, model: Actor, state: State, own: Array, lanes: int) -> State:
+        wave = self._wave(model, state.generation, state.wave.number, own, lanes)
+        return state._replace(wave=wave)
+
+    def advance(
+        self, model: Actor, state: State, over: Array, totals: Array, own: Array, clock: Clock
+    ) -> tuple[Actor, State, Metrics]:
+        (generation, wave), lanes = state, len(totals)
         last = over & ((wave.number + 1) * lanes >= self.population * self.episodes)
-        played = over * jnp.column_stack([wave.totals, jnp.ones(lanes)])
-        scores = generation.scores.at[self._members(wave.number, lanes)].add(played)
+        played = over * jnp.column_stack([totals, jnp.ones(lanes)])
+        members = self._members(wave.number, jnp.arange(lanes), lanes)
+        scores = generation.scores.at[members].add(played)
 
         def select(carry: tuple[Actor, Generation, Any]) -> tuple[Actor, Generation, Metrics]:
             model, generation, _ = carry
@@ -145,18 +159,20 @@ class Population(ActorAgent):
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(select, (*start, None))[2])
         model, generation, metrics = when(last, select, (*start, blank))
         number = jnp.where(last, 0, wave.number + 1)
-        wave = when(over, lambda _: self._wave(model, generation, number, lanes), wave)
+        wave = when(over, lambda _: self._wave(model, generation, number, own, lanes), wave)
         return model, State(generation, wave), metrics | {DUE: last}
 
-    def _members(self, wave: Array, lanes: int) -> Array:
-        return (wave * lanes + jnp.arange(lanes)) % self.population
+    def _members(self, wave: Array, own: Array, lanes: int) -> Array:
+        return (wave * lanes + own) % self.population
 
-    def _wave(self, model: Actor, generation: Generation, number: Array, lanes: int) -> Wave:
+    def _wave(
+        self, model: Actor, generation: Generation, number: Array, own: Array, lanes: int
+    ) -> Wave:
         def member(index: Array) -> Actor:
             return _with(model, self.ask(generation.search, index, _noise(model, generation)))
 
-        members, no = jax.vmap(member)(self._members(number, lanes)), jnp.zeros(lanes, bool)
-        return Wave(number, members, no, no, jnp.zeros((lanes, 2)))
+        members, no = jax.vmap(member)(self._members(number, own, lanes)), jnp.zeros(len(own), bool)
+        return Wave(number, members, no, no, jnp.zeros((len(own), 2)))
 
 
 def _played(wave: Wave, batch: Trajectory) -> Wave:

@@ -11,6 +11,7 @@ from canter.core.curves import Clock
 from canter.core.settings import Scheduled
 from canter.core.types import Metrics, Trajectory
 from canter.ops.minibatches import into_sequences
+from canter.ops.pooling import learners, pooled
 from canter.ops.returns import gae
 from canter.ops.statistics import standardize
 
@@ -29,8 +30,9 @@ class Reinforce(PolicyGradient):
 
     def advantages(self, batch: Trajectory) -> Array:
         """Returns, less the one value that best fits every step: v = r + gamma (1 - ends) v."""
-        fading = jnp.maximum(1 - self.gamma * (1 - batch.terminated.mean()), 1 / batch.reward.size)
-        usual = jnp.full_like(batch.reward, batch.reward.mean() / fading)
+        reward, ends = pooled((batch.reward.mean(), batch.terminated.mean()))
+        fading = jnp.maximum(1 - self.gamma * (1 - ends), 1 / (batch.reward.size * learners()))
+        usual = jnp.full_like(batch.reward, reward / fading)
         return gae(batch, usual, usual, self.gamma, 1.0)
 
     def update(

@@ -21,6 +21,7 @@ from canter.core.spec import Spec
 from canter.core.types import Metrics, Trajectory
 from canter.ops.gradient import Optimizer, trained
 from canter.ops.minibatches import descend_in_minibatches, minibatch_indices
+from canter.ops.pooling import pooled
 from canter.ops.statistics import Moments
 
 
@@ -114,7 +115,7 @@ class TRPO(CriticAgent):
         bend, backward = jax.linearize(kl_slope, here)[1], jax.linear_transpose(forward, weights)
 
         def fisher(vector: Array) -> Array:
-            return backward(bend(forward(vector)))[0] + self.damping * vector
+            return pooled(backward(bend(forward(vector)))[0]) + self.damping * vector
 
         direction, _ = cg(fisher, slope, maxiter=self.cg_steps)
         full = direction * jnp.sqrt(2 * max_kl / (direction @ slope + 1e-20))
@@ -122,7 +123,8 @@ class TRPO(CriticAgent):
 
         def attempt(search: Any) -> tuple[Array, Array, Array]:
             candidate = moved(weights - self.shrink ** search[0] * full)
-            return search[0] + 1, old.kl(candidate.along(batch)).mean(), before - loss(candidate)[0]
+            kl, gain = old.kl(candidate.along(batch)).mean(), before - loss(candidate)[0]
+            return search[0] + 1, *pooled((kl, gain))
 
         def good(search: tuple[Array, ...]) -> Array:
             return (search[1] <= max_kl) & (search[2] > 0)

@@ -36,6 +36,7 @@ STOPS = {
 
 def train(args: Namespace) -> Result:
     flags = "steps num_envs seed seeds out backend device addons config preset method env data"
+    flags += " actors address"
     return _trained(lambda: api.train(**settings_of(args, *flags.split())))
 
 

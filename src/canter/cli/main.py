@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
-from canter.core.errors import CanterError, SettingError, SimulatorError
+from canter.core.errors import CanterError, ProcessError, SettingError
 from canter.version import __version__
 
 ANY_SETTING = "Any setting can also be a flag, as in --learning-rate 1e-3. See: canter list METHOD"
@@ -81,6 +81,8 @@ def build_parser() -> Parser:
     add("--out", metavar="DIR", help="default: a new folder under runs/")
     add("--backend", metavar="B", help="native, gymnasium or envpool")
     add("--device", metavar="D", help="auto, cpu, gpu or gpu:1")
+    add("--actors", metavar="N", help="processes that play, on Ray")
+    add("--address", metavar="A", help="of your Ray cluster, or auto; default: a private one")
     add("--with", dest="addons", action="append", metavar="ADDON", help="such as normalize_obs")
     add("--config", metavar="FILE", help="settings in TOML, YAML or JSON")
     add("--preset", metavar="NAME", help="no, or a variant such as paper; see: canter list METHOD")
@@ -225,7 +227,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             data, text, status = COMMANDS[args.command](args)
     except CanterError as error:
         data, text, status = {"error": " ".join(str(error).split())}, "", 2
-        if isinstance(error, SimulatorError):
+        if isinstance(error, ProcessError):
             print(error.trace, end="", file=sys.stderr)
             status = 1
     except KeyboardInterrupt:

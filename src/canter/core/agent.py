@@ -1,7 +1,7 @@
 """What a method and an add-on must provide. Both are pure functions over arrays."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal, Protocol
+from typing import Annotated, Any, ClassVar, Literal, Protocol, runtime_checkable
 
 import equinox as eqx
 from gymnasium import Space
@@ -129,6 +129,26 @@ class Agent(Settings):
         raise NotImplementedError
 
 
+@runtime_checkable
+class Evolving(Protocol):
+    """A method that learns from whole episodes, one in each lane, which together are a wave.
+
+    Its `update` is `played` and then `advance`. Apart, they let each actor keep a copy of the
+    state, play its `own` lanes, and send nothing but their totals.
+    """
+
+    def played(self, state: Any, batch: Trajectory) -> tuple[Any, Array, Array]:
+        """The state after a rollout, whether its wave is over, and each lane's totals."""
+
+    def advance(
+        self, model: Any, state: Any, over: Array, totals: Array, own: Array, clock: Clock
+    ) -> tuple[Any, Any, Metrics]:
+        """If the wave is over, learn from the totals of all lanes, and begin the next."""
+
+    def dealt(self, model: Any, state: Any, own: Array, lanes: int) -> Any:
+        """The state with its wave begun afresh, for some of all `lanes`."""
+
+
 class History(Protocol):
     """The replay around a sampled batch."""
 
@@ -146,10 +166,17 @@ class Addon(Settings):
     warmup: Natural = 0  # steps in which only the statistics learn
 
     @property
+    def records(self) -> bool:
+        return type(self).record is not Addon.record
+
+    @property
+    def learns(self) -> bool:
+        return type(self).update is not Addon.update
+
+    @property
     def needs_play(self) -> bool:
         """Whether it changes steps on their way into or out of a replay, which a log bypasses."""
-        kind = type(self)
-        return kind.record is not Addon.record or kind.resample is not Addon.resample
+        return self.records or type(self).resample is not Addon.resample
 
     def check(self, spec: Spec, schedule: Schedule, addons: tuple["Addon", ...]) -> None:
         """Raise SettingError if it cannot work on this task, or with this method or add-ons."""

@@ -66,7 +66,7 @@ def remember(data: Any) -> None:
             remember(item)
 
 
-def require_trust(text: str, setting: str, trust: bool) -> None:
+def require_trust(text: str, setting: str, trust: bool, kind: str = "the code") -> None:
     """Refuse a reference from a file, unless the user has passed it before or confirms it now."""
     if text.startswith("<"):
         raise SettingError(
@@ -75,7 +75,7 @@ def require_trust(text: str, setting: str, trust: bool) -> None:
         )
     if not (trust or _receipt(text).exists()):
         raise SettingError(
-            f"This run's {setting} is the code {text!r}, which you have not used from this folder. "
+            f"This run's {setting} is {kind} {text!r}, which you have not used from this folder. "
             f"If you trust it, confirm with --trust (in Python, trust=True or {setting}=...)."
         )
 

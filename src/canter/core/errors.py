@@ -24,14 +24,18 @@ class StorageError(CanterError):
     """A run's file is missing, damaged or in use, or cannot be written."""
 
 
-class SimulatorError(CanterError):
-    """A simulator failed and could not be replaced. `trace` is its own traceback."""
+class ProcessError(CanterError):
+    """A part of a run failed and could not be replaced. `trace` is its own traceback."""
 
     def __init__(self, message: str, trace: str = "") -> None:
         super().__init__(message)
         self.trace = trace
         if trace:
             self.add_note(trace)
+
+
+class SimulatorError(ProcessError):
+    """That part is a simulator."""
 
 
 class Diverged(CanterError):

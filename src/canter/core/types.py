@@ -15,6 +15,7 @@ Judge = Callable[[Array, Array], tuple[Array, Array]]
 
 # Keys that methods and the engine exchange. No field or metric of a user's starts with $.
 LANE = "$lane"  # in the observation given to `act`: which environment each row is
+RANK = "$rank"  # beside it: its actor's place among all, or with no actors its own, from 0 to 1
 WEIGHT = "$weight"  # in a prioritised batch's extras: the importance weight of each window
 PRIORITY = "$priority"  # among an update's metrics: each window's new priority, [lane]
 DUE = "$due"  # among them: whether they are to be logged, if not every update's are
@@ -54,3 +55,5 @@ class Schedule:
     warmup: int = 0  # steps before the first update
     prioritized: bool = False  # whether windows are drawn by the PRIORITY that `update` gave them
     fresh: bool = False  # whether a round's first batch is the newest window of each lane
+    lag: int = 0  # how old a rollout's policy may be, in rounds of all actors; 0 keeps them in step
+    sends_gradients: bool = False  # whether actors do, in place of rollouts

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from canter.core.errors import SettingError, unknown
 from canter.core.parsing import listed, parse_call, plain_name
@@ -21,10 +21,15 @@ class EnvOptions(Settings):
     time_limit: Count | None = None
     workers: Natural | None = None
     env_groups: Count | None = None  # that step in turn, while the policy acts for the others
+    lockstep: bool = True  # if not, workers step whenever they are ready, also during learning
     step_timeout: Positive = 300.0
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**given | {"wrappers": [*map(_wrapper, listed(given.get("wrappers")))]})
+
+    def plain(self, num_envs: int | None, **changes: Any) -> Self:
+        """For some environments that step together, as those that score or show a policy do."""
+        return self.replace(num_envs=num_envs, env_groups=1, lockstep=True, **changes)
 
     def to_json(self) -> dict[str, Any]:
         data = super().to_json()

@@ -96,6 +96,10 @@ class Pool(HostEnv):
             self.close()
             raise
 
+    @property
+    def processes(self) -> list[Worker]:
+        return [host for host in self._hosts if isinstance(host, Worker)]
+
     def reset(self, seed: int) -> Observation:
         if not self._hosts:
             raise SettingError("These environments have been closed. Make new ones.")

@@ -4,6 +4,7 @@ import inspect
 import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,7 +24,7 @@ from canter.core.spec import Spec
 from canter.envs import atari
 from canter.envs.as_gymnasium import Single
 from canter.envs.builtin import BUILTINS
-from canter.envs.groups import Groups
+from canter.envs.groups import Groups, Loose
 from canter.envs.options import EnvOptions
 from canter.envs.pool import Pool
 from canter.envs.pooled import EnvPool
@@ -75,6 +76,8 @@ def open_env(
         return _ready_made(env, options, owned=False)
     count = options.num_envs or (usual if is_free(env) else 1)
     threaded = options.backend == "envpool" or family_of(env) in ("Procgen", "Atari")
+    if not options.lockstep:
+        return _loose(env, options, count, threaded)
     groups = options.env_groups or (2 if threaded and _suits_groups(count) else 1)
     if groups > 1:
         return _in_groups(env, options, count, groups, seed, threaded)
@@ -190,7 +193,10 @@ def _make(make: Callable[[], Any]) -> Any:
 def _ready_made(envs: HostEnv | VectorEnv, options: EnvOptions, owned: bool) -> HostEnv:
     defaults = EnvOptions(num_envs=envs.num_envs, backend="gymnasium", frame_stack=1, env_groups=1)
     if isinstance(envs, HostEnv):
-        defaults = defaults.replace(frame_stack=envs.stack, env_groups=envs.groups)
+        loose = isinstance(envs, Loose)
+        defaults = defaults.replace(
+            frame_stack=envs.stack, env_groups=envs.groups, lockstep=not loose
+        )
     for name, default in vars(defaults).items():
         if getattr(options, name) not in (default, getattr(EnvOptions(), name)):
             raise SettingError(
@@ -223,6 +229,30 @@ def _in_groups(
         parts = [stack.enter_context(part) for part in made]
         stack.pop_all()
     return Groups(parts)
+
+
+def _loose(env: Any, options: EnvOptions, count: int, threaded: bool) -> HostEnv:
+    workers = count if options.workers is None else min(options.workers, count)
+    if threaded or not workers or not (isinstance(env, str | Env) or callable(env)):
+        raise SettingError(
+            "lockstep=no needs Gymnasium simulators in worker processes. Pass an id or a function, "
+            "and leave out EnvPool and workers=0."
+        )
+    if count % workers or (options.env_groups or 1) > 1:
+        raise SettingError(
+            f"With lockstep=no, each worker is a group. Leave out env_groups, and let workers "
+            f"({workers}) divide num_envs ({count})."
+        )
+    each = options.replace(num_envs=count // workers, workers=1, lockstep=True)
+    with ExitStack() as stack:
+        with ThreadPoolExecutor(workers) as threads:  # so that they start side by side
+            made: Any = [threads.submit(open_env, env, each, 1, 0) for _ in range(workers)]
+        for part in made:
+            if not part.exception():
+                stack.push(part.result())
+        loose = Loose([part.result() for part in made])
+        stack.pop_all()
+    return loose
 
 
 def _threaded(env: Any, options: EnvOptions, count: int, seed: int) -> HostEnv:

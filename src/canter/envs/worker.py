@@ -74,20 +74,28 @@ class Worker:
             with suppress(CanterError):
                 self.receive()
         self._command, self._owed = command, True
+        self._seconds = self._timeout + (STARTUP if command == "start" else 0)
+        self._due = time.monotonic() + self._seconds
         dumps = cloudpickle.dumps if command == "call" else pickle.dumps
         with suppress(OSError):  # `receive` reports a dead worker
             self._pipe.send_bytes(dumps((command, args)))
 
+    def fileno(self) -> int:
+        """Readable once there is an answer."""
+        return self._pipe.fileno()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._process.poll() is not None or time.monotonic() > self._due
+
     def receive(self) -> Any:
-        seconds = self._timeout + (STARTUP if self._command == "start" else 0)
-        deadline = time.monotonic() + seconds
         # A simulator's own children can hold the pipe open, so a death is also looked for.
-        while not self._poll.poll(1000 * min(seconds, 1)) and self._process.poll() is None:
-            if time.monotonic() > deadline:
+        while not self._poll.poll(1000 * min(self._seconds, 1)) and self._process.poll() is None:
+            if time.monotonic() > self._due:
                 self._owed = False
                 self._kill()
                 raise SimulatorError(
-                    f"did not finish {self._command} in {seconds:g} s (step_timeout)"
+                    f"did not finish {self._command} in {self._seconds:g} s (step_timeout)"
                 )
         self._owed = False
         try:

@@ -168,12 +168,15 @@ class Folder:
         recent = [step for step in self.checkpoints.steps() if step <= steps][-keep:]
         self.checkpoints.keep_only([*recent, best])
 
-    def write_policy(self, arrays: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
+    def write_policy(
+        self, arrays: Mapping[str, Any], manifest: Mapping[str, Any], best_only: bool = False
+    ) -> None:
         keys = "method", "agent", "addons", "spec", "steps", "stopped"
         about = {key: manifest[key] for key in keys if key in manifest}
-        if manifest["best"]["steps"] == manifest["steps"]:
+        if best_only or manifest["best"]["steps"] == manifest["steps"]:
             write_arrays(self.policy_path(best=True), policy_part(arrays), about)
-        write_arrays(self.policy_path(), policy_part(arrays), about)
+        if not best_only:
+            write_arrays(self.policy_path(), policy_part(arrays), about)
 
 
 def policy_part(arrays: Mapping[str, Any]) -> dict[str, Any]:

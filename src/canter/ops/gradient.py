@@ -16,6 +16,7 @@ from canter.core.curves import Clock, Curve
 from canter.core.errors import unknown
 from canter.core.trees import named
 from canter.core.types import Metrics
+from canter.ops.pooling import pooled
 
 Rule: TypeAlias = Callable[..., Any] | str | optax.GradientTransformation
 ELEMENTWISE = ("adam", "adamw", "sgd", "momentum")
@@ -78,6 +79,7 @@ class Optimizer:
         turns the gradient into another, such as a natural one, and gives further metrics.
         """
         gradient, metrics = eqx.filter_grad(loss, has_aux=True)(model)
+        gradient = pooled(gradient)
         if self.log_norms:
             metrics = metrics | layer_norms("gradient", {part: gradient} if part else gradient)
         weights = trained(model)

@@ -11,6 +11,7 @@ from jax import Array
 from canter.core.curves import Clock
 from canter.core.types import Metrics
 from canter.ops.gradient import Optimizer
+from canter.ops.pooling import spread
 
 
 def into_sequences(tree: Any, longest: int) -> Any:
@@ -39,7 +40,7 @@ def descend_in_minibatches(
     """
 
     def descend(carry: tuple[Any, Any], index: Array) -> tuple[Any, Metrics]:
-        minibatch = jax.tree.map(lambda leaf: leaf[:, index], data)
+        minibatch = spread(jax.tree.map(lambda leaf: leaf[:, index], data))
         model, state, metrics = descent.step(lambda m: loss(m, minibatch), *carry, clock, part)
         return (model, state), metrics
 

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.stats import rankdata
 
+from canter.ops.pooling import learners, pooled
+
 
 class Moments(NamedTuple):
     """The mean and variance of everything seen. Before any data, they are 0 and 1."""
@@ -22,11 +24,11 @@ class Moments(NamedTuple):
         """Merge in a batch, which may have several leading axes (Chan et al. 1979)."""
         # Centring on a sample keeps float32 exact enough when values lie far from zero.
         values = values.reshape(-1, *self.mean.shape)
-        offsets = values - values[0]
-        count = self.count + len(values)
-        share = len(values) / count
-        shift = (values[0] - self.mean) + offsets.mean(0)
-        variance = (1 - share) * (self.variance + share * shift * shift) + share * offsets.var(0)
+        origin, added = pooled(values[0]), len(values) * learners()
+        offset, spread = mean_and_variance(values - origin, 0)
+        count = self.count + added
+        share, shift = added / count, (origin - self.mean) + offset
+        variance = (1 - share) * (self.variance + share * shift * shift) + share * spread
         return Moments(count, self.mean + share * shift, variance)
 
     def magnitude(self) -> Array:
@@ -35,9 +37,18 @@ class Moments(NamedTuple):
         return (size.view(jnp.uint32) >> 23 << 23).view(jnp.float32)
 
 
+def mean_and_variance(values: Array, axis: int | None = None) -> tuple[Array, Array]:
+    """Over the values of all learners."""
+    mean = pooled(values.mean(axis))
+    return mean, pooled(jnp.square(values - mean).mean(axis))
+
+
 def standardize(values: Array) -> Array:
     """Zero mean and unit deviation. A single value has neither, and is left alone."""
-    return (values - values.mean()) / (values.std() + 1e-8) if values.size > 1 else values
+    if values.size * learners() == 1:
+        return values
+    mean, variance = mean_and_variance(values)
+    return (values - mean) / (jnp.sqrt(variance) + 1e-8)
 
 
 def centred_ranks(values: Array) -> Array:

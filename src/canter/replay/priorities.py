@@ -35,6 +35,15 @@ class Priorities(NamedTuple):
         """The mass of a row that was given no priority."""
         return jnp.where(self.greatest > 0, self.greatest, jnp.float32(1))
 
+    @property
+    def total(self) -> Array:
+        return self.sums[-1].sum()
+
+    @property
+    def smallest(self) -> Array:
+        """Of the masses above 0."""
+        return (self.least[-1] if self.least else _held(self.sums[0])).min()
+
     def put(self, leaves: Array, mass: Array) -> "Priorities":
         """Set some leaves. Those that are negative are skipped."""
         sums, least, places = list(self.sums), list(self.least), self.sums[0].size
@@ -68,8 +77,7 @@ class Priorities(NamedTuple):
             starts = jnp.matmul(children, before.T, precision="highest")
             passed = (starts <= (chance * children.sum(-1))[:, None]) & (children > 0)
             node = node * FAN + jnp.where(passed, jnp.arange(FAN), 0).max(-1)
-        smallest = (self.least[-1] if self.least else _held(self.sums[0])).min()
-        return node, (smallest / self.sums[0][jnp.divmod(node, FAN)]) ** correction
+        return node, (self.smallest / self.sums[0][jnp.divmod(node, FAN)]) ** correction
 
 
 def mass_of(priority: Any, exponent: Array | float) -> Any:

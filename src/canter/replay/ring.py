@@ -119,6 +119,16 @@ class Ring:
         newest = replay.steps_written - 1
         return newest - (newest - row) % self.rows, lane
 
+    def ranked(
+        self, replay: Replay, start: Array, lane: Array, priority: Array, exponent: Any
+    ) -> Replay:
+        """Give windows their priorities, but for those that are NaN or have been written over."""
+        if replay.priorities is None:
+            return replay
+        held = (start >= self._oldest(replay)[lane]) & ~jnp.isnan(priority)
+        leaves = jnp.where(held, start % self.rows * self.lanes + lane, -1)
+        return replay._replace(priorities=replay.priorities.update(leaves, priority, exponent))
+
     def last_of_episode(self, replay: Replay, step: Array, lane: Array) -> Array:
         """The last stored step of the episode that each of these is in."""
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from canter.core.env import HostStep
 from canter.core.observations import Observation
-from canter.runners.runner import WINDOW, episode_metrics
+from canter.runners.runner import WINDOW, Arrays, episode_metrics
 
 
 class Row(NamedTuple):
@@ -121,3 +122,28 @@ class Scores:
 
     def metrics(self) -> dict[str, float]:
         return episode_metrics(np.array(self.recent), self.count)
+
+    def drain(self) -> tuple[int, np.ndarray]:
+        """How many episodes have ended since the last call, and the last of them."""
+        found, self.count = (self.count, self.arrays()["episodes.recent"]), 0
+        self.recent.clear()
+        return found
+
+    def extend(self, count: int, recent: np.ndarray) -> None:
+        self.count += count
+        self.recent.extend(map(tuple, recent))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        recent = np.array(self.recent, float).reshape(-1, 2)
+        return {"episodes.recent": recent, "episodes.count": np.array(self.count)}
+
+    def restore(self, arrays: Arrays) -> None:
+        count = int(arrays["episodes.count"])
+        self.extend(count, arrays["episodes.recent"][:count])
+
+
+def keep_row(backlog: Backlog, scores: Scores, row: Row, step: HostStep) -> None:
+    scores.add(row, step.valid)
+    if step.life_lost is not None:
+        row = row._replace(terminated=row.terminated | step.life_lost)
+    backlog.add(row, step.valid)

@@ -23,12 +23,15 @@ from canter.core.policy import PurePolicy, new_policy
 from canter.core.seeds import seed_words
 from canter.core.spec import Spec
 from canter.core.trees import filled
-from canter.core.types import DUE, LANE, PRIORITY, WEIGHT, Judge, Schedule, Trajectory
+from canter.core.types import DUE, LANE, PRIORITY, RANK, WEIGHT, Judge, Schedule, Trajectory
 from canter.ops.gradient import layer_norms
+from canter.ops.pooling import learners, spread
 from canter.replay.ring import Replay, Ring, Windows
 
 MOST_METRICS, MOST_WITH_NORMS = 32, 512
 PURPOSES = ("init", "act", "sample", "update", "env", "round", "start", "resample", "restart")
+Keys = Callable[[str], Array]
+"""From a purpose to its key."""
 
 
 def seed_table(seed: int) -> np.ndarray:
@@ -79,6 +82,7 @@ class Engine:
     schedule: Schedule
     debug_nans: bool = False
     judge: Judge | None = None
+    rank: float | None = None  # of the actor that has these lanes
     names: dict[str, list[str]] = field(default_factory=dict)  # of a tally's slots, once traced
 
     @classmethod
@@ -116,20 +120,22 @@ class Engine:
 
     def clock(self, iteration: Any, time: Any = 0) -> Clock:
         rounds = jnp.float32(iteration) * self.schedule.rollout + jnp.float32(time)
-        return Clock(rounds * self.lanes, self.total_steps)
+        return Clock(rounds * (self.lanes * learners()), self.total_steps)
 
     def init(self, seeds: Array, weights: Mapping[str, Array]) -> State:
         """A new state, whose policy starts from any named `weights`."""
         policy = filled(
             new_policy(self.agent, self.addons, self.spec, key_for(seeds, "init")), weights
         )
-        carries = {type(a).__name__: a.init(self.spec, self.lanes)[1] for a in self.addons}
         learner = self.agent.start(policy.model, self.lanes, key_for(seeds, "start"))
-        state = State(policy, learner, carries, None)
+        state = State(policy, learner, self.first_carries(), None)
         if self.ring is None:
             return state
         replay = self.ring.init(self.blank_rollout(state), self.schedule.prioritized)
         return state._replace(replay=replay)
+
+    def first_carries(self) -> dict[str, Any]:
+        return {name: addon.init(self.spec, self.lanes)[1] for name, addon in self._by_name.items()}
 
     def actor(self, state: State) -> PurePolicy:
         """The part of the state that acting needs."""
@@ -138,9 +144,18 @@ class Engine:
             self.agent.explorer(policy.model, state.learner), policy.stats, policy.addons
         )
 
+    def acting_places(self, shapes: State) -> tuple[list[int], Any]:
+        """Which of a state's leaves are those of its `actor`, and that tree's structure."""
+        leaves, structure = jax.tree.flatten(shapes)
+        return jax.tree.flatten(self.actor(jax.tree.unflatten(structure, range(len(leaves)))))
+
     def memory_size(self, state: State) -> int:
         """The columns that each lane carries from step to step."""
         return state.policy.model.memory_size + self.agent.noise_size(self.spec)
+
+    def scores_once(self, state: State) -> bool:
+        """Whether the method restarts episodes, so that only each lane's first one is scored."""
+        return jax.eval_shape(self.agent.restarts, state.learner) is not None
 
     def blank_rollout(self, state: State) -> Trajectory:
         """The shapes of a rollout."""
@@ -171,7 +186,9 @@ class Engine:
         """What to do and record, and the memory after this step. `round_key` lasts a rollout."""
         memory, lanes = jnp.where(first[:, None], 0.0, memory), len(first)
         noise = {NOISE: draw_noise(key, round_key, first.shape)} if takes_noise(actor) else {}
-        seen = actor.see(obs) | noise | {LANE: jnp.arange(lanes) + lanes * group}
+        lane = jnp.arange(lanes) + lanes * group
+        rank = lane / max(self.lanes - 1, 1) if self.rank is None else jnp.full(lanes, self.rank)
+        seen = actor.see(obs) | noise | {LANE: lane, RANK: rank}
         action, after, extras = self.agent.act(actor.model, seen, memory, key, clock)
         memory = memory[:, : memory.shape[1] - self.agent.noise_size(self.spec)]
         return Choice(action, memory, extras if self.ring else extras | noise), after
@@ -179,7 +196,7 @@ class Engine:
     def learn(
         self, state: State, tally: Tally, rollout: Trajectory, seeds: Array, iteration: Array
     ) -> tuple[State, Tally]:
-        (state, rollout), clock = self._stored(state, rollout), self.clock(iteration)
+        (state, rollout), clock = self.stored(state, rollout), self.clock(iteration)
         replay = state.replay
 
         def update(index: Any, carry: tuple[Any, Any, Any, Tally]) -> tuple[Any, Any, Any, Tally]:
@@ -187,13 +204,13 @@ class Engine:
             key = partial(key_for, seeds, iteration=iteration, index=index)
             batch, leaves = rollout, None
             if replay:
-                batch, leaves = self._sample(replay, priorities, key, index == 0, clock)
-            batch = self._as_seen(state.policy, batch, key("sample"))
+                batch, leaves = self.sample(replay, priorities, key, index == 0, clock)
+            batch = self.as_seen(state.policy, spread(batch), key("sample"))
             model, learner, metrics = self.agent.update(model, learner, batch, key("update"), clock)
             if priorities:
                 exponent, _ = self.agent.priority_exponents(clock)
                 priorities = priorities.update(leaves, metrics[PRIORITY], exponent)
-            return model, learner, priorities, self._counted(tally, metrics)
+            return model, learner, priorities, self.counted(tally, metrics)
 
         due = self._updates_due(iteration)
         carry = state.policy.model, state.learner, replay and replay.priorities, tally
@@ -204,31 +221,33 @@ class Engine:
         model, learner, priorities, tally = carry
         state = state._replace(replay=replay._replace(priorities=priorities) if replay else None)
         # Statistics move last, so that the method learned under the ones that it acted under.
-        return self._moved(self._noticed(state, rollout), model, learner, tally, clock)
+        return self.moved(self.noticed(state, rollout), model, learner, tally, clock)
 
     def study(
-        self, state: State, tally: Tally, batch: Trajectory, seeds: Array, iteration: Array
-    ) -> tuple[State, Tally]:
-        """One update, on a batch from a log."""
-        clock, key = self.clock(iteration), partial(key_for, seeds, iteration=iteration)
-        batch = self._as_seen(state.policy, batch, key("sample"))
+        self, state: State, tally: Tally, batch: Trajectory, key: Keys, clock: Clock
+    ) -> tuple[State, Tally, Array | None]:
+        """One update, on a raw batch from a log or another process, and its new priorities."""
+        batch = self.as_seen(state.policy, batch, key("sample"))
         model, learner, metrics = self.agent.update(
             state.policy.model, state.learner, batch, key("update"), clock
         )
-        return self._moved(state, model, learner, self._counted(tally, metrics), clock)
+        state, tally = self.moved(state, model, learner, self.counted(tally, metrics), clock)
+        return state, tally, metrics.get(PRIORITY)
 
     def absorb(self, state: State, rollout: Trajectory) -> State:
         """All that `learn` does with experience, but for the method's updates."""
-        return self._noticed(*self._stored(state, rollout))
+        return self.noticed(*self.stored(state, rollout))
 
-    def _stored(self, state: State, rollout: Trajectory) -> tuple[State, Trajectory]:
+    def stored(self, state: State, rollout: Trajectory) -> tuple[State, Trajectory]:
+        """After the add-ons have recorded a rollout, and any replay has taken it."""
         carries, replay, ring = dict(state.carries), state.replay, self.ring
         for name, addon in self._by_name.items():
             carries[name], rollout = addon.record(carries[name], rollout)
         replay = ring.add(replay, rollout, self.schedule.window) if ring and replay else None
         return state._replace(carries=carries, replay=replay), rollout
 
-    def _noticed(self, state: State, rollout: Trajectory) -> State:
+    def noticed(self, state: State, rollout: Trajectory) -> State:
+        """After the add-ons have learned from a rollout."""
         stats, carries = dict(state.policy.stats), dict(state.carries)
         for name, addon in self._by_name.items():
             stats[name], carries[name] = addon.update(
@@ -236,14 +255,14 @@ class Engine:
             )
         return state._replace(policy=replace(state.policy, stats=stats), carries=carries)
 
-    def _moved(
+    def moved(
         self, state: State, model: Any, learner: Any, tally: Tally, clock: Clock
     ) -> tuple[State, Tally]:
         norms = layer_norms("weight", model) if self.agent.log_norms else {}
         tally = tally._replace(gauges=self._slots("gauges", self.agent.gauges(clock) | norms))
         return state._replace(policy=replace(state.policy, model=model), learner=learner), tally
 
-    def _as_seen(self, policy: PurePolicy, batch: Trajectory, key: Array) -> Trajectory:
+    def as_seen(self, policy: PurePolicy, batch: Trajectory, key: Array) -> Trajectory:
         """A rollout is seen under the noise that it was acted under, and a replay under new."""
         obs, next_obs = policy.see(batch.obs), policy.see(batch.next_obs)
         if takes_noise(policy):
@@ -259,8 +278,8 @@ class Engine:
     def _by_name(self) -> dict[str, Addon]:
         return {type(addon).__name__: addon for addon in self.addons}
 
-    def _sample(
-        self, replay: Replay, priorities: Any, key: Callable[[str], Array], first: Any, clock: Clock
+    def sample(
+        self, replay: Replay, priorities: Any, key: Keys, first: Any, clock: Clock
     ) -> tuple[Trajectory, Array | None]:
         """A raw batch, and the leaves of the priorities that it came from."""
         plan, ring, leaves, extras = self.schedule, self.ring, None, {}
@@ -281,7 +300,7 @@ class Engine:
         extras = {name: jnp.broadcast_to(x, batch.reward.shape) for name, x in extras.items()}
         return batch._replace(extras=batch.extras | extras), leaves
 
-    def _counted(self, tally: Tally, metrics: Mapping[str, Array]) -> Tally:
+    def counted(self, tally: Tally, metrics: Mapping[str, Array]) -> Tally:
         logged = {name: x for name, x in metrics.items() if name not in (PRIORITY, DUE)}
         slots, due = self._slots("sums", logged), metrics.get(DUE, True)
         return Tally(tally.sums + jnp.where(due, slots, 0), tally.updates + due, tally.gauges)
@@ -293,13 +312,18 @@ class Engine:
         values = means | dict(zip(self.names["gauges"], gauges, strict=False))
         return {name: float(str(value)) for name, value in values.items()}  # float32's digits only
 
-    def _updates_due(self, iteration: Array) -> Any:
-        plan, steps = self.schedule, self.steps_per_iteration
-        start = max(
+    @property
+    def first_due(self) -> int:
+        """The first iteration that is learned from."""
+        plan, steps = self.schedule, self.steps_per_iteration * learners()
+        return max(
             math.ceil(plan.warmup / steps) - 1,
             math.ceil(plan.window / plan.rollout) - 1,
             *(math.ceil(addon.warmup / steps) for addon in self.addons),
         )
+
+    def _updates_due(self, iteration: Array) -> Any:
+        plan, steps, start = self.schedule, self.steps_per_iteration, self.first_due
         started = iteration >= min(start, 2**31 - 1)
         if plan.buffer_size is None:
             return started.astype(jnp.int32) if start else 1

@@ -2,30 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from canter.core.curves import Clock
 from canter.core.device import Program
 from canter.core.env import Env
-from canter.core.errors import diverged
+from canter.core.errors import SettingError
 from canter.core.interrupts import Interrupts
-from canter.core.keys import env_keys
-from canter.core.observations import BadValue, Observation
-from canter.core.policy import Policy, PurePolicy
+from canter.core.policy import Policy
 from canter.core.trees import filled, named
-from canter.core.types import Trajectory
-from canter.envs.batched import reset_all, reset_where, step_all
-from canter.envs.checks import NO_LEGAL_ACTION, blame
-from canter.ops.returns import running_sum
-from canter.runners.engine import Engine, State, Tally, key_for, seed_table, words_for
+from canter.ops.pooling import Peers, among
+from canter.runners.engine import Engine, State, Tally, seed_table
+from canter.runners.lanes import (
+    Episodes,
+    Lanes,
+    collect,
+    count_episodes,
+    fault_error,
+    first_fault,
+    first_lanes,
+    restart,
+)
 from canter.runners.runner import (
-    WINDOW,
     Arrays,
     Runner,
     device_for,
@@ -35,27 +38,6 @@ from canter.runners.runner import (
     size_in_bytes,
 )
 
-FAULTS = (
-    "",  # the action is NaN, which is not the environment's fault
-    "the reward is NaN or infinite",
-    "the observation holds NaN, infinity or a choice outside its space",
-    NO_LEGAL_ACTION,
-)
-
-
-class Lanes(NamedTuple):
-    env: Any
-    obs: Observation
-    memory: Array
-    first: Array
-    scored: Array | None = None  # for a method that restarts: whether the next end counts
-
-
-class Episodes(NamedTuple):
-    running: Array  # [lane, 2]: the return and length so far
-    recent: Array  # [WINDOW, 2], a ring
-    count: Array  # type: ignore[assignment]
-
 
 class Carry(NamedTuple):
     state: State
@@ -63,109 +45,12 @@ class Carry(NamedTuple):
     episodes: Episodes
 
 
-def begin(engine: Engine, env: Env, seeds: Array, weights: Arrays) -> Carry:
-    state, n = engine.init(seeds, weights), engine.lanes
-    memory = jnp.zeros((n, engine.memory_size(state)))
-    lanes = reset_all(env, engine.spec, env_keys(words_for(seeds, "env"), 0, (n,)))
-    episodes = Episodes(jnp.zeros((n, 2)), jnp.zeros((WINDOW, 2)), jnp.zeros((), jnp.uint32))
-    first = jnp.ones(n, bool)
-    scored = None if engine.agent.restarts(state.learner) is None else first
-    return Carry(state, Lanes(*lanes, memory, first, scored), episodes)
-
-
-def collect(
-    engine: Engine, env: Env, policy: PurePolicy, lanes: Lanes, seeds: Array, iteration: Array
-) -> tuple[Lanes, Trajectory]:
-    """One rollout. Keys and cheap resets are made before the scan, where they vectorise."""
-    times, n, reset = (
-        jnp.arange(engine.schedule.rollout),
-        engine.lanes,
-        partial(reset_all, env, engine.spec),
-    )
-    act_keys, round_key = (
-        key_for(seeds, "act", iteration, times),
-        key_for(seeds, "round", iteration),
-    )
-    keys = env_keys(words_for(seeds, "env"), iteration + 1, (2, len(times), n))
-    resets = keys[0] if env.costly_reset else jax.vmap(reset)(keys[0])
-
-    def step(lanes: Lanes, inputs: Any) -> tuple[Lanes, Trajectory]:
-        steps, act_key, step_keys, ready = inputs
-        clock = Clock(steps, engine.total_steps)
-        choice, memory = engine.act(policy, *lanes[1:4], act_key, round_key, clock)
-        states, out = step_all(env, engine.spec, lanes.env, choice.action, step_keys)
-        ended = out.terminated | out.truncated
-        flags = out.terminated, out.truncated, lanes.first
-        row = Trajectory(lanes.obs, choice.action, out.reward, out.obs, *flags, *choice[1:])
-        states, obs = reset_where(
-            env,
-            ended,
-            lambda at: reset(ready[at]) if env.costly_reset else ready,
-            (states, out.obs),
-        )
-        return Lanes(states, obs, memory, ended, lanes.scored), row
-
-    return jax.lax.scan(
-        step, lanes, (engine.clock(iteration, times).step, act_keys, keys[1], resets)
-    )
-
-
-def restart(
-    engine: Engine, env: Env, lanes: Lanes, wanted: Array, seeds: Array, iteration: Array
-) -> Lanes:
-    """If that is `wanted`, cut every episode that is under way."""
-    assert lanes.scored is not None
-    cut = wanted & ~lanes.first
-    keys = env_keys(words_for(seeds, "restart"), iteration, cut.shape)
-    states, obs = reset_where(env, cut, lambda at: reset_all(env, engine.spec, keys[at]), lanes[:2])
-    return Lanes(states, obs, lanes.memory, lanes.first | cut, lanes.scored | wanted)
-
-
-def count_episodes(episodes: Episodes, lanes: Lanes, rollout: Trajectory) -> tuple[Episodes, Lanes]:
-    gains = jnp.stack([rollout.reward, jnp.ones_like(rollout.reward)], axis=-1)
-    totals = running_sum(episodes.running, gains, rollout.first[..., None])
-    ended = rollout.terminated | rollout.truncated
-    if lanes.scored is not None:
-        ended &= lanes.scored & (jnp.cumsum(ended, 0) == 1)
-        lanes = lanes._replace(scored=lanes.scored & ~ended.any(0))
-    ended = ended.ravel()
-    rank = jnp.cumsum(ended, dtype=jnp.uint32)
-    kept = ended & (rank + WINDOW > rank[-1])
-    slot = jnp.where(kept, (episodes.count + rank - 1) % WINDOW, WINDOW)
-    recent = episodes.recent.at[slot].set(totals.reshape(-1, 2), mode="drop")
-    return Episodes(totals[-1], recent, episodes.count + rank[-1]), lanes
-
-
-def first_fault(engine: Engine, rollout: Trajectory) -> Array:
-    """The flat index into [time, lane, kind] of the first broken value, or -1."""
-    spec, shape = engine.spec, rollout.reward.shape
-
-    def broken(obs: Observation) -> Array:
-        bad = jnp.zeros(shape, bool)
-        for field in spec.obs.fields:
-            value = obs[field.name].reshape(*shape, -1)
-            if field.kind == "number":
-                bad |= ~jnp.isfinite(value).all(-1)
-            elif field.kind == "choice":
-                bad |= ((value < 0) | (value >= np.array(field.sizes or 2))).any(-1)
-        return bad
-
-    bad_start = broken(rollout.obs)
-    stuck = spec.stuck(rollout.obs) if spec.obs.masks else jnp.zeros(shape, bool)
-    bad_action = ~jnp.isfinite(rollout.action.continuous).all(-1) & ~bad_start
-    faults = [
-        bad_action,
-        ~jnp.isfinite(rollout.reward),
-        bad_start | broken(rollout.next_obs),
-        stuck,
-    ]
-    kind = jnp.select(faults, list(range(len(FAULTS))), -1).ravel()
-    place = jnp.argmax(kind >= 0)
-    return jnp.where(kind[place] < 0, -1, place * len(FAULTS) + kind[place]).astype(jnp.int32)
-
-
 class FusedRunner(Runner):
-    """Several seeds are a `vmap` of one. The number of iterations in a call is not compiled in."""
+    """Several seeds are a `vmap` of one. The number of iterations in a call is not compiled in.
+
+    Several devices each have a part of the lanes and of every batch, and a copy of all else. It is
+    still one program, which the compiler splits, so it computes what one device would.
+    """
 
     name = "fused"
     _leaves: list[Any]
@@ -178,10 +63,12 @@ class FusedRunner(Runner):
         device: str,
         interrupts: Interrupts,
         programs: dict[Any, Any] | None = None,
+        devices: int = 1,
     ) -> None:
         self._programs = {} if programs is None else programs
         self.engine, self._env, self._seed_list, self._interrupts = engine, env, seeds, interrupts
         self.device = device_for(engine, device, engine.lanes * len(seeds))
+        self._mesh = _mesh(self.device, devices, engine.lanes) if devices > 1 else None
         self._lead = (len(seeds),) if len(seeds) > 1 else ()
         self._seeds = np.stack([seed_table(seed) for seed in seeds]).reshape(*self._lead, -1, 2)
         self._tally = self.engine.empty_tally(*self._lead)
@@ -194,7 +81,7 @@ class FusedRunner(Runner):
 
     @state.setter
     def state(self, state: State) -> None:
-        self._leaves = (leaves := jax.tree.leaves(state)) + self._leaves[len(leaves) :]
+        self._place((leaves := jax.tree.leaves(state)) + self._leaves[len(leaves) :])
 
     def start(self, weights: Arrays) -> None:
         first = self._trace_begin(weights)
@@ -204,7 +91,7 @@ class FusedRunner(Runner):
             make = first.compile(optimise=size_in_bytes(first.shapes) > 2**24)
             self._programs["begin"] = new, make
         self._compile(first.shapes)
-        self._leaves = jax.tree.leaves(make.result()(self._seeds, weights))
+        self._place(jax.tree.leaves(make.result()(self._seeds, weights)))
 
     def restore(self, members: Sequence[Arrays], iteration: int) -> None:
         shapes = self._trace_begin({}).shapes
@@ -215,7 +102,7 @@ class FusedRunner(Runner):
         stacked = (
             {k: np.stack([m[k] for m in members]) for k in members[0]} if self._lead else members[0]
         )
-        self._leaves = jax.device_put(jax.tree.leaves(filled(shapes, stacked)), self.device)
+        self._place(jax.tree.leaves(filled(shapes, stacked)))
         self.iteration = iteration
 
     def advance(self, iterations: int) -> None:
@@ -227,7 +114,7 @@ class FusedRunner(Runner):
             )
             for iteration, fault in np.asarray(faults).reshape(-1, 2).tolist():
                 if fault >= 0:
-                    self._report_fault(iteration, fault)
+                    raise fault_error(self.engine, iteration, fault)
             self.iteration += iterations
             self.intact = True
 
@@ -250,6 +137,9 @@ class FusedRunner(Runner):
         policy = self._one(self.state.policy, member)
         return Policy(policy, self.engine.spec, self._seed_list[member])
 
+    def _place(self, leaves: list[Any]) -> None:
+        self._leaves = jax.device_put(leaves, self._layout or self.device)
+
     def _one(self, tree: Any, member: int) -> Any:
         return jax.tree.map(lambda x: np.asarray(x)[member, ...], tree) if self._lead else tree
 
@@ -257,27 +147,30 @@ class FusedRunner(Runner):
         _, recent, count = map(np.array, self._one(self._leaves[-len(Episodes._fields) :], member))
         return episode_metrics(recent[:count], int(count))
 
-    def _report_fault(self, iteration: int, fault: int) -> None:
-        rollout, lanes = self.engine.schedule.rollout, self.engine.lanes
-        time, lane, kind = np.unravel_index(fault, (rollout, lanes, len(FAULTS)))
-        if not kind:
-            raise diverged(iteration * rollout * lanes)
-        raise blame(BadValue(FAULTS[kind], int(lane)), iteration * rollout + int(time) + 1)
-
     def _over_seeds(self, function: Any, axes: Any) -> Any:
         return jax.vmap(function, axes) if self._lead else function
 
     def _trace_begin(self, weights: Arrays) -> Program:
         def first(seeds: Array, weights: Arrays) -> Carry:
-            return begin(self.engine, self._env, seeds, weights)
+            state = self.engine.init(seeds, weights)
+            return Carry(state, *first_lanes(self.engine, self._env, seeds, state))
 
         program = Program(self._over_seeds(first, (0, None)), self.device, self._seeds, weights)
         require_room(self.engine, program.shapes.state, self.device, len(self._seed_list))
         return program
 
+    def _shardings(self, mesh: Mesh) -> list[NamedSharding]:
+        split, whole = PartitionSpec(*[None] * len(self._lead), mesh.axis_names), PartitionSpec()
+        return [
+            NamedSharding(mesh, split if n.startswith("lanes.") else whole) for n in self._names
+        ]
+
     def _compile(self, shapes: Carry) -> None:
         leaves, self._structure = jax.tree.flatten(shapes)
         self._names = list(named(shapes))
+        self._layout = self._shardings(self._mesh) if self._mesh else None
+        if self._layout:
+            leaves = [x.update(sharding=s) for x, s in zip(leaves, self._layout, strict=True)]
         layout = jax.tree.structure((self.engine.agent, self.engine.total_steps))
 
         def run(leaves: Any, tally: Tally, seeds: Array, knobs: Any, span: Array) -> Any:
@@ -300,8 +193,16 @@ class FusedRunner(Runner):
             carry, tally, fault = jax.lax.fori_loop(span[0], span[1], iterate, loop)
             return jax.tree.leaves(carry), tally, fault
 
+        def run_all(*args: Any) -> Any:
+            with among(Peers(mesh=self._mesh)):
+                results = self._over_seeds(run, (0, 0, 0, None, None))(*args)
+            if not self._mesh:
+                return results
+            whole = NamedSharding(self._mesh, PartitionSpec())
+            return jax.lax.with_sharding_constraint(results, (self._layout, whole, whole))
+
         args = leaves, self._tally, self._seeds, self._knobs, np.zeros(2, np.int32)
-        run_all, engine = self._over_seeds(run, (0, 0, 0, None, None)), self.engine
+        engine = self.engine
         if engine.debug_nans:  # an environment's own state may well hold an infinity
             private = [i for i, name in enumerate(self._names) if name.startswith("lanes.env")]
             self._run = Program(run_all, self.device, *args).watched(private)
@@ -312,3 +213,17 @@ class FusedRunner(Runner):
             self._programs[kind] = compiled, engine.names, self._env  # which keeps its id taken
         self._run, names, _ = self._programs[kind]
         engine.names.update(names)
+
+
+def _mesh(first: Any, count: int, lanes: int) -> Mesh:
+    """`count` devices of one kind, from the `first` on."""
+    found = jax.devices(first.platform)
+    found = found[found.index(first) :]
+    if count > len(found):
+        raise SettingError(
+            f"devices={count}, but JAX finds {len(found)} from {first.platform}:{first.id} on. "
+            "Ask for fewer, or choose another kind with device."
+        )
+    if lanes % count:
+        raise SettingError(f"devices={count} must divide num_envs ({lanes}). Change either.")
+    return Mesh(np.array(found[:count]), ("lanes",))

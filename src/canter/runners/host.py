@@ -1,6 +1,6 @@
 """The host runner: simulators stepped from Python."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -12,9 +12,47 @@ from canter.core.interrupts import Interrupts
 from canter.core.policy import Policy
 from canter.core.seeds import derive_seed
 from canter.envs.groups import part_of
+from canter.runners.chooser import Chooser
 from canter.runners.engine import Engine, State
 from canter.runners.runner import Arrays, Runner
 from canter.runners.stepper import Stepper
+
+
+class Play:
+    """Simulators, and what each group of them is `waiting` to act on."""
+
+    def __init__(self, envs: HostEnv, seed: int) -> None:
+        self.envs, self._seed, self.simulating = envs, seed, 0.0
+        self._reset(seed)
+
+    def restart(self, iteration: int) -> None:
+        """Cut every episode that is under way."""
+        if not all(first.all() for _, first in self.waiting):
+            self._reset(derive_seed(self._seed, "restart", iteration))
+
+    def steps(self, chooser: Chooser) -> Iterator[None]:
+        """Go on until a rollout is ready, pausing after each step.
+
+        While the policy acts for one group, the others are stepping. All rest at the end.
+        """
+        envs, waiting = self.envs, self.waiting
+        while (steps := chooser.backlog.lacking) > 0:
+            for time in range(steps + 1):
+                for group, (obs, first) in enumerate(waiting):
+                    if time:
+                        began = perf_counter()
+                        step = envs.receive(group)
+                        self.simulating += perf_counter() - began
+                        chooser.record(step)
+                        waiting[group] = obs, first = step.obs, step.first
+                    if time < steps:
+                        envs.send(chooser.choose(obs, first, group), group)
+                yield
+
+    def _reset(self, seed: int) -> None:
+        envs = self.envs
+        start, size = (envs.reset(seed), np.ones(envs.num_envs, bool)), envs.num_envs // envs.groups
+        self.waiting = [part_of(start, group, size) for group in range(envs.groups)]
 
 
 class HostRunner(Runner):
@@ -29,12 +67,10 @@ class HostRunner(Runner):
         device: str,
         interrupts: Interrupts,
     ) -> None:
-        self.engine, self._envs = engine, envs
-        self._stepper = Stepper(engine, seed, device, interrupts, envs.groups)
-        self.device = self._stepper.device
-        self._env_seed = env_seed
-        self._reset(env_seed)
-        self._learning = self._collecting = self._simulating = 0.0
+        self.engine, self._envs, self._interrupts = engine, envs, interrupts
+        self._stepper = self._make_stepper(seed, device)
+        self.device, self._play = self._stepper.device, Play(envs, env_seed)
+        self._learning = self._collecting = 0.0
 
     @property
     def iteration(self) -> int:
@@ -65,15 +101,19 @@ class HostRunner(Runner):
             began = perf_counter()
             if self._learn():
                 self._learning += perf_counter() - began
-                if stepper.wants_restart and not all(first.all() for _, first in self._waiting):
-                    self._reset(derive_seed(self._env_seed, "restart", stepper.iteration))
+                if stepper.wants_restart:
+                    self._play.restart(stepper.iteration)
             else:
-                self._collect(stepper.backlog.lacking)
+                for _ in self._play.steps(stepper):
+                    pass
                 self._collecting += perf_counter() - began
 
     def times(self) -> dict[str, float]:
-        acting = max(self._collecting - self._simulating, 0)
-        return {"simulating": self._simulating, "acting": acting, "learning": self._learning}
+        acting = max(self._collecting - (simulating := self._play.simulating), 0)
+        return {"simulating": simulating, "acting": acting, "learning": self._learning}
+
+    def _make_stepper(self, seed: int, device: str) -> Stepper:
+        return Stepper(self.engine, seed, device, self._interrupts, self._envs.groups)
 
     def _learn(self) -> bool:
         try:
@@ -81,25 +121,6 @@ class HostRunner(Runner):
         except JaxRuntimeError:  # the state was handed to the program that failed
             self.intact = False
             raise
-
-    def _reset(self, seed: int) -> None:
-        envs = self._envs
-        start, size = (envs.reset(seed), np.ones(envs.num_envs, bool)), envs.num_envs // envs.groups
-        self._waiting = [part_of(start, group, size) for group in range(envs.groups)]
-
-    def _collect(self, steps: int) -> None:
-        """While the policy acts for one group, the others are stepping. All rest at the end."""
-        stepper, envs, waiting = self._stepper, self._envs, self._waiting
-        for time in range(steps + 1):
-            for group, (obs, first) in enumerate(waiting):
-                if time:
-                    began = perf_counter()
-                    step = envs.receive(group)
-                    self._simulating += perf_counter() - began
-                    stepper.record(step)
-                    waiting[group] = obs, first = step.obs, step.first
-                if time < steps:
-                    envs.send(stepper.choose(obs, first, group), group)
 
     def metrics(self) -> list[dict[str, float]]:
         return [self._stepper.metrics() | {"restarts": self._envs.restarts}]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from canter.core.trees import filled, named, rows_of
 from canter.core.types import Trajectory
 from canter.ops.returns import along_episodes
 from canter.replay.dataset import Dataset, Pages
-from canter.runners.engine import Engine, State, Tally, seed_table
+from canter.runners.engine import Engine, State, Tally, key_for, seed_table
 from canter.runners.priming import absorb
 from canter.runners.runner import Arrays, Runner, device_for, require_fit, size_in_bytes
 
@@ -61,7 +62,9 @@ class OfflineRunner(Runner):
         self._compile(shapes, kind)
         self.state = make.result()(self._seeds, weights)
         if jax.tree.leaves(shapes.policy.stats) and not any("stats." in n for n in weights):
-            absorb(self, self._data, self._programs)
+            alike = "absorb", engine.spec, repr(engine.agent)
+            self._absorbing = self._programs.setdefault(alike, self._absorbing)
+            absorb(self, self._data)
 
     def restore(self, members: Sequence[Arrays], iteration: int) -> None:
         shapes = jax.eval_shape(self.engine.init, self._seeds, {})
@@ -117,7 +120,8 @@ class OfflineRunner(Runner):
                 rows = starts[iteration % len(starts)] + window
                 batch = rows_of(steps, rows % count if len(window) > 1 else rows)
                 memory = jnp.zeros((*rows.shape, shapes.policy.model.memory_size))
-                return engine.study(*carry, batch._replace(memory=memory), seeds, iteration)
+                key, clock = partial(key_for, seeds, iteration=iteration), engine.clock(iteration)
+                return engine.study(*carry, batch._replace(memory=memory), key, clock)[:2]
 
             return jax.lax.fori_loop(span[0], span[1], iterate, (state, tally))
 

@@ -3,7 +3,8 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from canter.core.device import choose_device, free_bytes, gpu_helps
 from canter.core.errors import SettingError
 from canter.core.policy import Policy, policy_shapes
 from canter.core.trees import mismatch
+from canter.core.types import Trajectory
 from canter.replay.ring import rows_in_use
 from canter.runners.engine import Engine, State
 
@@ -33,12 +35,41 @@ class Runner(ABC):
     _chunk = 1
 
     @property
+    def stride(self) -> int:
+        """The steps of an iteration."""
+        return self.engine.steps_per_iteration
+
+    @property
     def steps(self) -> int:
-        return self.iteration * self.engine.steps_per_iteration
+        return self.iteration * self.stride
+
+    @property
+    def platform(self) -> str:
+        """The kind of device that learns."""
+        return self.device.platform
+
+    def __str__(self) -> str:
+        return f"{self.name} runner"
+
+    def launch(self) -> None:  # noqa: B027
+        """Before `start` or `restore`: whatever may take long, and may be interrupted."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stop what `launch` started."""
+
+    def absorb(self, rollout: Trajectory) -> None:
+        """Take steps from a log into the replay and the add-ons' statistics."""
+        with jax.default_device(self.device):
+            self.state = self._absorbing(self.state, rollout)
+
+    @cached_property
+    def _absorbing(self) -> Callable[[State, Trajectory], State]:
+        engine = self.engine
+        return jax.jit(lambda state, rollout: engine.absorb(state, rollout), donate_argnums=0)
 
     def chunks_until(self, steps: int) -> Iterator[float]:
         """Train until there are this many steps, pausing often to give the seconds just spent."""
-        while (left := -(-steps // self.engine.steps_per_iteration) - self.iteration) > 0:
+        while (left := -(-steps // self.stride) - self.iteration) > 0:
             count, began = min(self._chunk, left), time.perf_counter()
             self.advance(count)
             spent = time.perf_counter() - began

@@ -7,7 +7,7 @@ from typing import Any
 from canter.analysis.evaluation import scoring
 from canter.config import Plan
 from canter.core.env import HostEnv
-from canter.core.errors import diverged
+from canter.core.errors import SettingError, diverged
 from canter.core.interrupts import Interrupts
 from canter.core.seeds import derive_seed
 from canter.envs.options import EnvOptions
@@ -32,6 +32,8 @@ class Bench(ExitStack):
         self, plan: Plan, seed: int, shares: Sequence[float], purpose: str
     ) -> Iterator[float]:
         """Train one seed, and at these shares of its steps score it on that purpose's episodes."""
+        if plan.options.actors:
+            raise SettingError("A search's trials run in one process. Leave out actors.")
         options, (env, score) = plan.options, self._environments(plan, purpose)
         self._log = log = self._log or log_of(plan)
         engine, env_seed = engine_for(plan, env, log), derive_seed(seed, "env", 0)

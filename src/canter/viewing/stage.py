@@ -132,7 +132,7 @@ def staged(env: Any, options: EnvOptions, seed: int) -> Iterator[Stage]:
         raise SettingError("A batch cannot be watched. Pass one environment, or its function.")
     protocol = protocol_of(env, options.env_kwargs)
     kwargs = ({"split": "test"} if protocol.has_levels else {}) | options.env_kwargs
-    one = options.replace(num_envs=1, workers=None, env_groups=1, env_kwargs=kwargs)
+    one = options.plain(1, workers=None, env_kwargs=kwargs)
     with opened(env, one, 1, derive_seed(seed, "play"), mount) as envs:
         assert isinstance(envs, HostEnv)
         try:

@@ -1,0 +1,1 @@
+"""The Ray runner: the same acting and learning, placed in processes."""
