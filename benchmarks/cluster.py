@@ -39,13 +39,21 @@ ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
 
 
 def against_rllib(method: str, args: argparse.Namespace) -> None:
-    ratios = []
+    """The first pair finds whether RLlib is faster with its learner in the driver, or apart."""
+
+    def rate_with(learners: str) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            job = [peer_python(args), HERE / "peer_jobs.py", "rllib", method, learners, "15"]
+            return process([*ISOLATED, *job], folder)["steps_per_second"]
+
+    ratios, choices = [], ["0", "1"]
     for _ in range(args.pairs):
         mine = ours(f"{method} {EQUAL} {PEERED[method]}")["steps_per_second"]
-        with tempfile.TemporaryDirectory() as folder:
-            job = [*ISOLATED, peer_python(args), HERE / "peer_jobs.py", "rllib", method, "15"]
-            peer = process(job, folder)["steps_per_second"]
-        print(f"  canter {mine:,.0f} steps/s, RLlib {peer:,.0f}", flush=True)
+        peer, *choices = max((rate_with(learners), learners) for learners in choices)
+        print(
+            f"  canter {mine:,.0f} steps/s, RLlib {peer:,.0f} (num_learners={choices[0]})",
+            flush=True,
+        )
         ratios.append(mine / peer)
     summarise(ratios)
 

@@ -335,7 +335,7 @@ def d3rlpy_updates(name: str, steps: str) -> dict[str, float]:
     return {"steps_per_second": max(rates[1:])}
 
 
-def rllib(method: str, seconds: str) -> dict[str, float]:
+def rllib(method: str, learners: str, seconds: str) -> dict[str, float]:
     """As canter's rows in cluster.py. Ray is started as canter starts it, to stay on loopback."""
     import os
     import tempfile
@@ -362,16 +362,18 @@ def rllib(method: str, seconds: str) -> dict[str, float]:
         .env_runners(
             num_env_runners=2, num_envs_per_env_runner=lanes, rollout_fragment_length=rollout
         )
-        .learners(num_learners=0)
+        .learners(num_learners=int(learners))
         .training(train_batch_size_per_learner=2 * lanes * rollout)
         .rl_module(model_config=network)
         .build_algo()
     )
 
     def sampled() -> float:
-        return algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]
+        return algorithm.train().get("env_runners", {}).get("num_env_steps_sampled_lifetime", 0)
 
-    first, start = [sampled() for _ in range(3)][-1], time.perf_counter()
+    while (first := sampled()) < 10_000:
+        pass
+    start = time.perf_counter()
     while time.perf_counter() - start < float(seconds):
         last = sampled()
     rate = (last - first) / (time.perf_counter() - start)

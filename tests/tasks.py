@@ -204,3 +204,22 @@ class Reach(gymnasium.Env):
         self.place, self.time = self.place + action, self.time + 1
         won = self.compute_terminated(self.place, self.goal, {})
         return self.observe(), won - 1.0, won, self.time == 8, {"is_success": won}
+
+
+class Paced(Faulty):
+    """Whichever copy is made first is slow, shows it, and fails once."""
+
+    def __init__(self):
+        super().__init__(at=4, once="once")
+        self.pause = 0.05 * self.is_first()
+        self.at *= bool(self.pause)
+
+    def is_first(self):
+        try:
+            return not Path("first").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward + 100 * bool(self.pause), *rest

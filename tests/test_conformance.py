@@ -51,7 +51,7 @@ OWN = {
     "trpo": {"max_kl": 0.03},
 }
 # These take one gradient step, or none, where the others take several.
-LONGER = {"reinforce": 2, "a2c": 3, "impala": 3, "acktr": 2, "es": 6, "ga": 6}
+LONGER = {"reinforce": 2, "a2c": 3, "a3c": 3, "impala": 3, "acktr": 2, "es": 6, "ga": 6}
 
 
 def small(name, **changes):

@@ -51,9 +51,13 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("name", [*METHODS, "her"])
 def test_each_method_has_a_page_that_covers_its_settings(name):
-    pages = {"ddpg": ["td3"], "td3bc": ["td3bc", "td3"], "rainbow": ["rainbow", "dqn"]}.get(
-        name, [name]
-    )
+    pages = {
+        "ddpg": ["td3"],
+        "td3bc": ["td3bc", "td3"],
+        "rainbow": ["rainbow", "dqn"],
+        "apex": ["apex", "dqn"],
+        "a3c": ["a3c", "a2c"],
+    }.get(name, [name])
     files = [ROOT / "docs/methods.md", *(ROOT / f"docs/methods/{page}.md" for page in pages)]
     text = "".join(file.read_text() for file in files)
     assert not [one for one in (METHODS | ADDONS)[name].hints() if f"`{one}`" not in text]

@@ -7,7 +7,10 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 import canter
+from canter.core.interrupts import Interrupts
+from canter.envs.probes import Match
 from canter.runners.engine import Engine, seed_table
+from canter.runners.fused import FusedRunner
 from canter.runners.lanes import Episodes, Lanes, count_episodes
 from tests.spy import Spy, train, weights
 from tests.test_conformance import small, state_of
@@ -125,3 +128,47 @@ def test_resumed_seeds_equal_unbroken_ones():
 def test_seeds_on_the_host_that_had_not_begun_resume_too():
     next(canter.iterate(Spy(), "CartPole-v1", backend="gymnasium", steps=96, seeds=2, out="cut"))
     assert [run.steps for run in canter.resume("cut", progress=False)] == [96, 96]
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings"),
+    [
+        pytest.param(canter.PPO(rollout=16, epochs=2, minibatches=4), {}, marks=pytest.mark.quick),
+        pytest.param(canter.PPO(rollout=16, memory="gru"), {"seeds": 2}, marks=pytest.mark.slow),
+        pytest.param(canter.Rainbow(warmup=64, buffer_size=500), {}, marks=pytest.mark.slow),
+        pytest.param(canter.TRPO(rollout=64, cg_steps=3), {}, marks=pytest.mark.slow),
+        pytest.param(canter.ES(population=4, rollout=8), {}, marks=pytest.mark.slow),
+    ],
+)
+def test_two_devices_give_the_result_of_one(agent, settings):
+    agent = agent.replace(hidden=(8,), optimizer="sgd", learning_rate=0.01)
+    settings = {"num_envs": 4, "steps": 512, "addons": ["normalize_obs"], **settings}
+    one, two = (train(agent, "CartPole-v1", devices=n, **settings) for n in (1, 2))
+    for this, that in zip(one, two, strict=True) if "seeds" in settings else [(one, two)]:
+        np.testing.assert_allclose(weights(that.policy), weights(this.policy), atol=1e-5, rtol=1e-4)
+        assert that.metrics[-1]["return_mean"] == this.metrics[-1]["return_mean"]
+
+
+def test_each_device_has_its_part_of_the_lanes_also_after_a_restore():
+    env, agent = Match(), canter.A2C(hidden=())
+    engine = Engine.of(agent, (), canter.Spec(env.observation_space, env.action_space), 4, 1000)
+    first, second = (FusedRunner(engine, env, [0], "cpu", Interrupts(), devices=2) for _ in "ab")
+    first.start({})
+    second.restore([jax.tree.map(np.array, first.arrays(0))], 0)
+    second.advance(2)
+    assert [part.data.shape for part in second.arrays(0)["lanes.first"].addressable_shards] == [
+        (2,)
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"devices": 3}, "JAX finds 2"),
+        ({"devices": 2, "num_envs": 3}, "must divide"),
+        ({"devices": 2, "backend": "gymnasium"}, "needs a JAX environment"),
+    ],
+)
+def test_devices_that_do_not_fit_are_refused(settings, message):
+    with pytest.raises(canter.SettingError, match=message):
+        train("ppo", "CartPole-v1", **settings)
