@@ -194,8 +194,15 @@ class Engine:
         return Choice(action, memory, extras if self.ring else extras | noise), after
 
     def learn(
-        self, state: State, tally: Tally, rollout: Trajectory, seeds: Array, iteration: Array
+        self,
+        state: State,
+        tally: Tally,
+        rollout: Trajectory,
+        seeds: Array,
+        iteration: Array,
+        once: bool = False,
     ) -> tuple[State, Tally]:
+        """Make the updates that are due, or with `once` a single one in any case."""
         (state, rollout), clock = self.stored(state, rollout), self.clock(iteration)
         replay = state.replay
 
@@ -212,7 +219,7 @@ class Engine:
                 priorities = priorities.update(leaves, metrics[PRIORITY], exponent)
             return model, learner, priorities, self.counted(tally, metrics)
 
-        due = self._updates_due(iteration)
+        due = 1 if once else self._updates_due(iteration)
         carry = state.policy.model, state.learner, replay and replay.priorities, tally
         # A loop of no rounds stays a loop under vmap, where a cond would run both its branches.
         carry = (

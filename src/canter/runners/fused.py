@@ -1,6 +1,7 @@
 """The fused runner: a JAX environment and a method in one compiled program."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -159,16 +160,18 @@ class FusedRunner(Runner):
         require_room(self.engine, program.shapes.state, self.device, len(self._seed_list))
         return program
 
-    def _shardings(self, mesh: Mesh) -> list[NamedSharding]:
+    def _shardings(self, mesh: Mesh, leaves: list[Any]) -> list[NamedSharding]:
+        """JAX never hands an empty array back split."""
         split, whole = PartitionSpec(*[None] * len(self._lead), mesh.axis_names), PartitionSpec()
         return [
-            NamedSharding(mesh, split if n.startswith("lanes.") else whole) for n in self._names
+            NamedSharding(mesh, split if name.startswith("lanes.") and x.size else whole)
+            for name, x in zip(self._names, leaves, strict=True)
         ]
 
     def _compile(self, shapes: Carry) -> None:
         leaves, self._structure = jax.tree.flatten(shapes)
         self._names = list(named(shapes))
-        self._layout = self._shardings(self._mesh) if self._mesh else None
+        self._layout = self._shardings(self._mesh, leaves) if self._mesh else None
         if self._layout:
             leaves = [x.update(sharding=s) for x, s in zip(leaves, self._layout, strict=True)]
         layout = jax.tree.structure((self.engine.agent, self.engine.total_steps))
@@ -209,10 +212,22 @@ class FusedRunner(Runner):
             return
         kind = id(self._env), layout, engine.schedule, self._structure, tuple(leaves), self.device
         if kind not in self._programs:
-            compiled = Program(run_all, self.device, *args, donate=0).compile().result()
+            with _partitioner() if self._mesh else nullcontext():
+                compiled = Program(run_all, self.device, *args, donate=0).compile().result()
             self._programs[kind] = compiled, engine.names, self._env  # which keeps its id taken
         self._run, names, _ = self._programs[kind]
         engine.names.update(names)
+
+
+@contextmanager
+def _partitioner() -> Iterator[None]:
+    """In JAX 0.10, the default one cannot split the Philox generator's multiplications."""
+    name = "jax_use_shardy_partitioner"
+    with ExitStack() as stack:
+        if jax.__version_info__ < (0, 11):
+            stack.callback(jax.config.update, name, jax.config.values[name])
+            jax.config.update(name, False)
+        yield
 
 
 def _mesh(first: Any, count: int, lanes: int) -> Mesh:

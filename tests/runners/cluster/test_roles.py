@@ -95,17 +95,21 @@ def test_two_learners_make_the_update_of_one_on_the_joined_batch(agent):
 
 
 def test_the_parameter_server_makes_the_update_of_a2c_from_gradients_alone():
-    driver = driver_of(canter.A3C(hidden=(8,), rollout=200), addons=STATISTICS)
+    addons = [canter.NormalizeObs(warmup=400), "normalize_reward"]
+    driver = driver_of(canter.A3C(hidden=(8,), rollout=200), addons=addons)
     server, actor = learner_of(driver), ready(driver.actor_role(driver.task, 0, 1))
     plain, engine, start = ready(Actor(driver.task, 0, 1)), driver.task.engine, state_of(server)
     rollout, parcel = parcel_from(plain, server).content, parcel_from(actor, server)
     assert total_bytes(parcel) < total_bytes(start.policy) + 500 < total_bytes(rollout) / 10
 
-    server.learn(0, parcel)
-    start = start._replace(carries=engine.first_carries())
-    state, tally = jax.jit(engine.learn)(start, engine.empty_tally(), rollout, seed_table(0), 0)
-    assert_close(state_of(server)[:2], state[:2])
-    assert server.metrics() == pytest.approx(engine.read(tally), rel=1e-4)
+    learn, own = jax.jit(engine.learn), start._replace(carries=engine.first_carries())
+    for at in (0, 1):  # within the warm-up, and after it
+        server.hold(jax.tree.leaves(start))
+        server.learn(at, parcel)
+        state, tally = learn(own, engine.empty_tally(), rollout, seed_table(0), at)
+        assert_close(state_of(server)[:2], state[:2])
+        assert server.metrics() == pytest.approx(engine.read(tally), rel=1e-4)
+        assert tally.updates == at
 
 
 class Peeking(canter.Addon):
@@ -118,9 +122,15 @@ class Peeking(canter.Addon):
         return stats + rollout.reward.sum(), carry
 
 
-@pytest.mark.parametrize("addon", [Peeking(), canter.NormalizeObs(warmup=500)])
-def test_what_needs_more_than_gradients_is_refused(addon):
-    driver = driver_of(canter.A3C(hidden=()), addons=[addon])
+class Looping(canter.PPO):
+    def schedule(self, lanes):
+        return replace(super().schedule(lanes), sends_gradients=True, lag=1)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("kind", "addons"), [(canter.A3C, [Peeking()]), (Looping, [])])
+def test_what_needs_more_than_gradients_is_refused(kind, addons):
+    driver = driver_of(kind(hidden=()), addons=addons)
     with pytest.raises(canter.SettingError, match="only gradients and statistics"):
         driver.learner_role(driver.task, driver.learning, 1).compile()
 

@@ -41,7 +41,11 @@ class Pretence:
             self.version = each[0][0] + 1
             then(None, self.version)
 
-        self.learning.append(lost if self.random.random() < self.risk / 4 else learn)
+        def miss():
+            self.version = each[0][0] + 1  # the same weights, under the next number
+            lost()
+
+        self.learning.append(miss if self.random.random() < self.risk / 4 else learn)
 
     def wait(self):
         assert self.playing or self.learning, "the run is stuck"

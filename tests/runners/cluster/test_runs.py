@@ -134,22 +134,8 @@ def test_a_killed_actor_and_shard_are_replaced_and_no_end_is_invented(caplog):
 def test_a_fault_that_repeats_stops_the_run_with_the_users_traceback(capfd):
     from canter.cli.main import main
 
-    assert (
-        main(
-            [
-                "train",
-                "a2c",
-                "tests.tasks:Faulty",
-                "--actors",
-                "1",
-                "--hidden",
-                "[]",
-                "--out",
-                "run",
-            ]
-        )
-        == 1
-    )
+    line = "train a2c tests.tasks:Faulty --actors 1 --hidden [] --out run"
+    assert main(line.split()) == 1
     errors = capfd.readouterr().err
     assert 'raise RuntimeError("the boiler burst")' in errors
     assert re.search(r"canter: In actor 0: .* failed 3 times in a row", errors)

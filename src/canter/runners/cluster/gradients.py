@@ -4,9 +4,12 @@ Both run the method's own `update`. The actor keeps a tape of all that it pools.
 again from that tape, so the compiler drops everything but the step itself.
 """
 
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -27,7 +30,7 @@ def taped(
     """The add-ons' carries, and what the server is sent."""
     with taping() as tape:
         state = state._replace(carries=carries)
-        state, tally = engine.learn(state, engine.empty_tally(), rollout, seeds, at)
+        state, tally = engine.learn(state, engine.empty_tally(), rollout, seeds, at, once=True)
     return state.carries, (tape, tally.sums, tally.updates)
 
 
@@ -59,13 +62,19 @@ class ParameterServer(Learner):
         def learned(rollout: Any, state: State, seeds: Array, tape: Any, at: Array) -> Any:
             with playing(tape):
                 state = state._replace(carries=engine.first_carries())
-                state, tally = engine.learn(state, engine.empty_tally(), rollout, seeds, at)
+                state, tally = engine.learn(
+                    state, engine.empty_tally(), rollout, seeds, at, once=True
+                )
             return state.policy, state.learner, tally.gauges
 
         def apply(state: State, tally: Tally, seeds: Array, sent: Any, at: Array) -> Any:
             policy, learner, gauges = learned(padded(blank, (), ()), state, seeds, sent[0], at)
-            tally = Tally(tally.sums + sent[1], tally.updates + sent[2], gauges)
-            return state._replace(policy=policy, learner=learner), tally, None
+            new = policy.model, learner, tally.sums + sent[1], tally.updates + sent[2]
+            old = state.policy.model, state.learner, tally.sums, tally.updates
+            warm = partial(jnp.where, at >= engine.first_due)  # until then, only statistics learn
+            model, learner, *counts = jax.tree.map(warm, new, old)
+            state = state._replace(policy=replace(policy, model=model), learner=learner)
+            return state, Tally(counts[0], counts[1], gauges), None
 
         how = own, own.carries, blank, seeds, at
         read_by(lambda *args: taped(engine, *args), *how)

@@ -15,16 +15,19 @@ from canter.ops.pooling import Peers, among
 
 UNPOOLED = (
     "Here actors keep their steps, and send only gradients and statistics. This method or one of "
-    "its add-ons needs more than that, or has a warmup. Leave it out, or use PPO or IMPALA."
+    "its add-ons needs more than that. Leave it out, or use PPO or IMPALA."
 )
 
 
 def read_by(function: Callable[..., Any], first: Any, *rest: Any) -> list[int]:
     """The leaves of its first argument that a function's result depends on."""
     try:
-        jaxpr, _ = unclosed(jax.jit(function).trace(first, *rest).jaxpr)
+        traced = jax.jit(function).trace(first, *rest)
     except UnexpectedTracerError:  # from a tape that was written inside a loop
         raise SettingError(UNPOOLED) from None
+    jaxpr, constants = unclosed(traced.jaxpr)
+    if len(jaxpr.invars) - len(constants) > len(jax.tree.leaves((first, rest))):
+        raise SettingError(UNPOOLED)  # newer JAX makes such a value a further input
     used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
     used = used[len(used) - len(jax.tree.leaves((first, rest))) :]
     return [place for place in range(len(jax.tree.leaves(first))) if used[place]]
