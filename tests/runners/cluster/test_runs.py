@@ -18,7 +18,7 @@ import pytest
 import canter
 from canter.io.folder import Folder
 from canter.presets import preset_for
-from canter.runners.cluster.connection import privately
+from canter.runners.cluster.connection import connected, import_ray, privately
 from tests.runners.cluster.helpers import last_checkpoint, survivors, titled, train_with
 from tests.spy import train, weights
 from tests.tasks import Counter, Faulty, Licensed, Reach
@@ -55,7 +55,6 @@ def test_a_local_run_stays_on_loopback_and_ctrl_c_stops_every_process():
     tracer = start(f"{line} --log-every 500", *isolation(), *tracing)
     (driver,), family = tracer.children(), tracer.children(recursive=True)
     assert len(titled("actor", driver)) == 2 and len(titled("learner", driver)) == 1
-    assert titled("actor", driver)[0].environ().get("RAY_AUTH_MODE", "token") == "token"
 
     os.killpg(tracer.pid, signal.SIGINT)  # as a terminal does
     output, errors = tracer.communicate(timeout=60)
@@ -73,6 +72,20 @@ def test_a_local_run_stays_on_loopback_and_ctrl_c_stops_every_process():
     for line in lines:
         assert re.search(r'"(127\.0\.0\.1|::1|::ffff:127\.0\.0\.1)"', line), line
         assert "htons(53)" not in line
+
+
+@slow
+def test_a_private_ray_answers_only_to_its_own_token():
+    def asks(**variables):
+        code = f"import ray; ray._raylet.GcsClient(address={address!r}).get_all_node_info(3)"
+        how = {"env": os.environ | variables, "capture_output": True}
+        return subprocess.run([sys.executable, "-c", code], **how).returncode == 0
+
+    with connected(None, 1):
+        address = import_ray().get_runtime_context().gcs_address
+        token = import_ray()._raylet.AuthenticationTokenLoader.instance().get_raw_token()
+        assert asks(RAY_AUTH_TOKEN=token)
+        assert not asks(RAY_AUTH_TOKEN="wrong") and not asks(RAY_AUTH_MODE="disabled")
 
 
 @pytest.mark.parametrize(
@@ -161,17 +174,17 @@ def test_each_layout_carries_memory_on_simulators_through_a_killed_actor(name):
 @slow
 @pytest.mark.parametrize("name", ["ppo", "impala", "apex"])
 def test_a_run_learns_through_the_loss_of_a_whole_node(name, tmp_path, caplog):
-    """The rest of the cluster has no room for what was there. Messages are too large to be inline."""
+    """The other node has no room for what was there. Messages are too large to be inline."""
     from ray.cluster_utils import Cluster
 
     def task():
-        padding = gymnasium.spaces.Box(-np.inf, np.inf, (4 + 1000,))
+        padding = gymnasium.spaces.Box(-np.inf, np.inf, (4 + 128,))
         env = gymnasium.make("CartPole-v1")
-        return gymnasium.wrappers.TransformObservation(env, lambda x: np.pad(x, (0, 1000)), padding)
+        return gymnasium.wrappers.TransformObservation(env, lambda x: np.pad(x, (0, 128)), padding)
 
     settings = preset_for(name, "CartPole-v1", None, {}) | {"addons": []}
     settings |= {"actors": 2, "num_envs": 16, "shards": 2 if name == "apex" else None}
-    settings |= {"buffer_size": 50_000} if name == "apex" else {}
+    settings |= {"buffer_size": 50_000, "steps": 150_000} if name == "apex" else {}
     (home := tmp_path / "home").mkdir()
     with privately(home):
         cluster = Cluster(shutdown_at_exit=False)
@@ -194,10 +207,11 @@ def test_a_killed_driver_takes_its_processes_along_and_resumes_with_its_replay(r
     driver = start(line)
     while len(list(Path("run/checkpoints").glob("*.safetensors"))) < 3:
         time.sleep(0.05)
-    family = driver.children(recursive=True)
+    roles, family = titled("", driver), driver.children(recursive=True)
     driver.kill()
+    assert len(roles) == 4 and not survivors(roles)
+    assert not survivors(family, 120)  # Ray's own agents take a minute
     driver.communicate()
-    assert not survivors(family)
     before = last_checkpoint()["shards.1.state.replay.frames.obs"]
     assert run("resume run --shards 2")["steps"] >= 60_000
     after = last_checkpoint()["shards.1.state.replay.frames.obs"]
@@ -244,8 +258,9 @@ def test_a_log_fills_the_shards_and_an_offline_run_goes_on_with_actors():
     canter.record("CartPole-v1", "log.npz", steps=2000)
     how = {"data": "log.npz", "steps": 256, "addons": ["normalize_obs"]}
     primed = train(canter.DQN(hidden=(8,)), "CartPole-v1", actors=2, **how)
-    assert primed.metrics[-1]["replay_steps"] > 2200
-    assert primed.policy.pure.stats["NormalizeObs"]["obs"].count > 2200
+    held = last_checkpoint(primed.path)
+    assert sum(held[f"shards.{actor}.state.replay.steps_written"] for actor in (0, 1)) == 2256
+    assert primed.policy.pure.stats["NormalizeObs"]["obs"].count == 2256
     offline = train(canter.CQL(hidden=(8,)), **how)
     online = canter.resume(offline.path, env="CartPole-v1", actors=2, steps=2000, progress=False)
     assert online.runner == "ray" and online.metrics[-1]["replay_steps"] > 3500

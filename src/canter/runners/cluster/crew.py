@@ -45,6 +45,7 @@ class Member:
 
     life: int = 0
     failures: int = 0  # in a row
+    wanted_until: float = 0.0  # when to give up looking for a place for it
     ready: bool = False
     prepared: Any = None  # what its role's `prepare` said
     handle: Any = None
@@ -80,6 +81,7 @@ class Crew:
 
     def hire(self, member: Member) -> Member:
         self.members.append(member)
+        member.wanted_until = time.monotonic() + self._options.start_timeout
         self._spawn(member)
         return member
 
@@ -167,7 +169,11 @@ class Crew:
             raise ProcessError(f"{member} raised {what}.", error.traceback_str) from None
         except RayError as error:
             log.debug("%s: %s", member, error)
-        self._replace(member, "died")
+        if member.life and not member.node and time.monotonic() < member.wanted_until:
+            self._dismiss(member)  # Ray sent it to a node that it did not yet know to be lost
+            self._spawn(member)
+        else:
+            self._replace(member, "died")
         raise Lost
 
     def _replace(self, member: Member, what: str) -> None:
@@ -180,6 +186,7 @@ class Crew:
         self._dismiss(member)
         log.warning("%s %s%s. Replacing it.", member, what, member.on_loss())
         member.life += 1
+        member.wanted_until = time.monotonic() + self._options.start_timeout
         self.restarts += 1
         self._spawn(member)
 
@@ -203,7 +210,7 @@ class Crew:
             )
             .remote()
         )
-        began, placed = time.monotonic(), member.handle.place.remote()
+        placed = member.handle.place.remote()
 
         def lacks_room() -> None:
             needs = f"{member.cpus:g} CPUs and {member.gpus:g} GPUs"
@@ -212,10 +219,10 @@ class Crew:
                 self._dismiss(member)
                 member.cpus = member.gpus = 0
                 self._spawn(member)
-            elif (left := began + self._options.start_timeout - time.monotonic()) > 0:
+            elif time.monotonic() < member.wanted_until:
                 if member.cpus > ray.available_resources().get("CPU", 0) or member.gpus:
                     log.warning("%s is waiting for room for its %s.", member, needs)
-                self._calls[placed] = self._calls[placed]._replace(due=time.monotonic() + left)
+                self._calls[placed] = self._calls[placed]._replace(due=member.wanted_until)
             else:
                 raise SettingError(
                     f"The cluster has no room for {str(member).lower()}, which needs {needs}. "
