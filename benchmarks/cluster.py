@@ -35,6 +35,7 @@ LAYOUTS = [
     "td3 Pendulum-v1",
     "dqn BitFlip-v0 --with her",
 ]
+CONTROL = ["a3c Pendulum-v1", "a3c Pendulum-v1 --value-weight 0"]
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
 
 
@@ -89,9 +90,9 @@ def uneven(fixed: bool) -> Callable[[argparse.Namespace], None]:
     return partial(compare, f"{line} --steps 4096", f"{line} --steps 10240 --lockstep no")
 
 
-def solve(args: argparse.Namespace) -> None:
+def solve(lines: list[str], args: argparse.Namespace) -> None:
     """Each preset with 2 actors, scored on 100 greedy episodes."""
-    for line in LAYOUTS:
+    for line in lines:
         seeds = range(1000, 1000 + args.pairs)
         scoring = "--seed 1" + " --backend gymnasium" * ("BitFlip" not in line)
         runs = [ours(f"{line} --actors 2 --seed {seed}", scoring) for seed in seeds]
@@ -169,7 +170,8 @@ ROWS = {
     "sleepy-impala": sleepy("impala"),
     "uneven-steps": uneven(False),
     "uneven-simulators": uneven(True),
-    "solve": solve,
+    "solve": partial(solve, LAYOUTS),
+    "control": partial(solve, CONTROL),
     "messages": messages,
     "memory": memory,
 }

@@ -125,6 +125,7 @@ CONTROLS: dict[str, tuple[str, str, Any]] = {
     "impala": ("impala", "Pendulum-v1", UncorrectedIMPALA),
     "acer": ("acer", "CartPole-v1", UncorrectedACER),
     "pqn": ("pqn", "MountainCar-v0", {"layer_norm": False}),
+    "apex": ("apex", "MountainCar-v0", {"epsilon_spread": 0}),
     "td3": ("td3", "MountainCarContinuous-v0", {"noise": "gaussian"}),
     "ddpg": ("ddpg", "MountainCarContinuous-v0", {"noise": "gaussian"}),
     "her": ("dqn", "BitFlip-v0", {}),  # the preset, without the add-on

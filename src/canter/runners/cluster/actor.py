@@ -3,7 +3,6 @@
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from canter.core.env import Env
@@ -58,7 +57,7 @@ class Actor(Role):
 
     def collect(self, leaves: list[Any], iteration: int) -> Generator[None, None, Bulky]:
         """`iteration` is how many rollouts the run has had, from all actors."""
-        weights = dict(zip(self.wanted, jax.device_put(leaves, self.device), strict=True))
+        weights = dict(zip(self.wanted, leaves, strict=True))
         rollout = yield from self.play(weights, iteration)
         content = self.digest(weights, rollout, iteration)
         self._sent += 1

@@ -90,6 +90,6 @@ class HostSource:
 
     def collect(self, weights: list[Any], iteration: int) -> Collecting:
         chooser = self._chooser
-        chooser.weights, chooser.iteration = weights, iteration
+        chooser.weights, chooser.iteration = jax.device_put(weights, chooser.device), iteration
         yield from self._play.steps(chooser)
         return chooser.rollout_of(chooser.backlog.take())
