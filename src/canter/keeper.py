@@ -60,7 +60,7 @@ class Keeper:
 
     def scored(self, row: dict[str, float], score: Mapping[str, float], policy: Any) -> None:
         """Add the score of an earlier row's policy, given as its arrays in a checkpoint."""
-        self.note(row, score)
+        self._add(row, score)
         self._held = [(one, awaits and one is not row) for one, awaits in self._held]
         self._show()
         if self._is_best(row):
@@ -80,7 +80,9 @@ class Keeper:
         """Add the user's own values to a row that has been logged."""
         for name in values.keys() & row.keys():
             raise SettingError(f"This row has {name!r} already. Log it under another name.")
-        numbers = {str(name): coerce(name, value, float) for name, value in values.items()}
+        self._add(row, {str(name): coerce(name, x, float) for name, x in values.items()})
+
+    def _add(self, row: dict[str, float], numbers: Mapping[str, float]) -> None:
         row |= numbers
         self.folder.log({"steps": row["steps"], **numbers})
         if not any(row is one for one, _ in self._held):
