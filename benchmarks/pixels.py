@@ -131,16 +131,19 @@ def procgen_score(python: Path, pairs: int) -> None:
     summarise(ratios)
 
 
-def gpu(_: Path, runs: int) -> None:
+def gpu_frames(_: Path, runs: int) -> None:
+    for _run in range(runs):
+        print(f"  {job('device_frames')['steps_per_second']:,.0f} frames/s", flush=True)
+
+
+def gpu_preset(env: str, _: Path, runs: int) -> None:
     for seed in range(100, 100 + runs):
-        print(f"  stepping and drawing: {job('device_frames')['steps_per_second']:,.0f} frames/s")
-        for env in ("CoinRun-v0", "CoinrunEasy-v0"):
-            run = ours(f"ppo {env} --device gpu --seed {seed}", "--episodes 4000")
-            print(
-                f"  {env}: {run['process_seconds']:.0f} s, {run['steps_per_second']:,.0f} steps/s, "
-                f"{run['eval']['mean']:.2f} on unseen levels",
-                flush=True,
-            )
+        run = ours(f"ppo {env} --device gpu --seed {seed}", "--episodes 4000 --num-envs 128")
+        print(
+            f"  {run['process_seconds']:.0f} s, {run['steps_per_second']:,.0f} steps/s, "
+            f"{run['eval']['mean']:.2f} on unseen levels",
+            flush=True,
+        )
 
 
 ROWS = {
@@ -153,7 +156,9 @@ ROWS = {
     "procgen": rates(f"{PROCGEN} --set env.num_levels=200 --steps 24576", "sb3_pixels coinrun"),
     "pong": rates(f"{PONG} --steps 8192", "sb3_pixels pong"),
     "procgen-score": procgen_score,
-    "gpu": gpu,
+    "gpu-frames": gpu_frames,
+    "gpu-coinrun": partial(gpu_preset, "CoinRun-v0"),
+    "gpu-procgen": partial(gpu_preset, "CoinrunEasy-v0"),
 }
 
 if __name__ == "__main__":

@@ -25,6 +25,18 @@ GPU_PPO = (
     "ppo CartPole-v1 --preset no --device gpu --num-envs 32768 --rollout 128 --epochs 4 "
     "--minibatches 4 --learning-rate 2e-3 --with normalize_reward --steps 2e9"
 )
+SMALL_PPO = "ppo CartPole-v1 --preset no --rollout 128 --epochs 4 --minibatches 4"
+SMALL_SAC = "sac Pendulum-v1 --preset no --warmup 1 --steps 600"
+# On either side of the limits of `device=auto`.
+EITHER_DEVICE = [
+    f"{line} --log-every 1e9 --checkpoint-every 1e9"
+    for line in (
+        *(f"{SMALL_PPO} --num-envs {n} --steps 262144" for n in (4, 16, 64, 256)),
+        *(f"{SMALL_PPO} --backend gymnasium --hidden {n},{n} --steps 8192" for n in (64, 256)),
+        *(f"{SMALL_SAC} --hidden {n},{n}" for n in (64, 128)),
+        *(f"{SMALL_SAC} --backend gymnasium --hidden {n},{n}" for n in (64, 128, 256)),
+    )
+]
 
 
 def install_peers() -> Path:
@@ -125,9 +137,17 @@ def summarise(ratios: list[float]) -> None:
 
 
 def gpu(_: Path, pairs: int) -> None:
-    for _run in range(pairs):
-        result = ours(GPU_PPO, "--backend gymnasium")
+    for seed in range(100, 100 + pairs):
+        result = ours(f"{GPU_PPO} --seed {seed}", "--backend gymnasium")
         print(f"  {result['steps_per_second']:,.0f} steps/s, scoring {result['eval']['mean']:.0f}")
+
+
+def gpu_or_cpu(_: Path, runs: int) -> None:
+    for line in EITHER_DEVICE:
+        print(f"  {line}")
+        for device in ("cpu", "gpu"):
+            found = [ours(f"{line} --device {device}")["steps_per_second"] for _ in range(runs)]
+            print(f"    {device}: {statistics.median(found):,.0f} steps/s", flush=True)
 
 
 ROWS = {
@@ -139,6 +159,7 @@ ROWS = {
     "cartpole": whole_process("ppo CartPole-v1", "cartpole"),
     "pendulum": whole_process("sac Pendulum-v1", "pendulum"),
     "gpu": gpu,
+    "gpu-or-cpu": gpu_or_cpu,
 }
 
 
@@ -147,13 +168,15 @@ def main(rows: dict[str, Callable[[Path, int], None]], about: str) -> None:
         name, *words = sys.argv[2].split()
         return print(json.dumps(getattr(sys.modules["__main__"], name)(*words)))
     parser = argparse.ArgumentParser(description=about)
-    parser.add_argument("rows", nargs="*", help=f"of {', '.join(rows)}; by default all but gpu")
+    parser.add_argument("rows", nargs="*", help=f"of {', '.join(rows)}; by default all but gpu*")
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--peers", type=Path, help="a Python that has the peers already")
     args = parser.parse_args()
-    peers = (args.peers or (Path() if args.rows == ["gpu"] else install_peers())).absolute()
+    chosen = args.rows or [row for row in rows if not row.startswith("gpu")]
+    alone = all(row.startswith("gpu") for row in chosen)
+    peers = (args.peers or (Path() if alone else install_peers())).absolute()
     print(f"Python {sys.version.split()[0]}, JAX {version('jax')}, {os.cpu_count()} cores")
-    for row in args.rows or [row for row in rows if row != "gpu"]:
+    for row in chosen:
         print(row, flush=True)
         rows[row](peers, args.pairs)
 
