@@ -138,10 +138,11 @@ def gpu_frames(_: Path, runs: int) -> None:
 
 def gpu_preset(env: str, _: Path, runs: int) -> None:
     for seed in range(100, 100 + runs):
-        run = ours(f"ppo {env} --device gpu --seed {seed}", "--episodes 4000 --num-envs 128")
+        run = ours(f"ppo {env} --device gpu --seed {seed}", "--episodes 4000 --num-envs 250")
         print(
-            f"  {run['process_seconds']:.0f} s, {run['steps_per_second']:,.0f} steps/s, "
-            f"{run['eval']['mean']:.2f} on unseen levels",
+            f"  {run['process_seconds']:.0f} s ({run['compile_seconds']:.0f} s compiling), "
+            f"{run['steps_per_second']:,.0f} steps/s; {run['eval']['mean']:.2f} on unseen levels, "
+            f"{run['eval']['train']['mean']:.2f} on those of training",
             flush=True,
         )
 
