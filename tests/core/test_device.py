@@ -3,9 +3,12 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
+from gymnasium.spaces import Box, Discrete
 
 import canter
+from canter.core import policy
 from canter.core.device import Program, choose_device, gpu_helps
 from canter.loop import Loop
 from tests.spy import fused_then_host, train
@@ -60,6 +63,19 @@ def test_training_and_resuming_happen_on_the_chosen_device(backend, monkeypatch)
         "ppo", "ProbeMatch-v0", steps=64, rollout=4, backend=backend, device="cpu:1", eval_every=32
     )
     canter.resume(run, steps=128, progress=False)
+    assert used == {jax.devices("cpu")[1]}
+
+
+def test_images_from_simulators_are_scored_on_the_chosen_device(monkeypatch):
+    space, used, act = Box(0, 255, (64, 64, 3), np.uint8), set(), policy._act
+
+    def note(*args):
+        used.update((found := act(*args))[0].devices())
+        return found
+
+    trainer = canter.Trainer(canter.PPO(rollout=1, minibatches=1), space, Discrete(15))
+    monkeypatch.setattr(policy, "_act", note)
+    canter.evaluate(trainer.policy, "CoinrunEasy-v0", 1, device="cpu:1", time_limit=2)
     assert used == {jax.devices("cpu")[1]}
 
 

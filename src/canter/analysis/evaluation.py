@@ -101,6 +101,8 @@ class Evaluator:
 
     def _host(self, policy: Policy, envs: HostEnv) -> Sequence[Any]:
         n, measures = envs.num_envs, self._measures
+        if policy.spec.images:
+            policy = policy.on(choose_device(self._device, lambda: True))
         envs.noting, tally = measures.keys, measures.empty(n)
         owed = np.array([len(part) for part in np.array_split(range(self._episodes), n)])
         results: list[list[Any]] = [[] for _ in range(n)]

@@ -1,5 +1,6 @@
 """A trained policy: weights, observation statistics and action scaling."""
 
+import copy
 from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -116,6 +117,13 @@ class Policy:
         """How many weights its networks have, a critic's included."""
         return count_weights(self.pure)
 
+    def on(self, device: Any) -> "Policy":
+        """A copy that acts on another device, which pays for large batches of images."""
+        moved = copy.copy(self)
+        moved._leaves = jax.device_put(self._leaves, device)
+        moved._static = _Static(self._static.structure, device.platform)
+        return moved
+
     def seed(self, seed: int) -> None:
         """Restart the random stream of sampled actions."""
         self._random = np.random.default_rng(seed_words(seed, "policy"))
@@ -195,14 +203,16 @@ class Policy:
 class _Static:
     """A tree structure that is hashed once, since jit hashes static arguments at every call."""
 
-    def __init__(self, structure: Any) -> None:
-        self.structure, self._hash = structure, hash(structure)
+    def __init__(self, structure: Any, platform: str = "cpu") -> None:
+        self.structure, self.platform, self._hash = structure, platform, hash(structure)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Static) and self.structure == other.structure
+        if not isinstance(other, _Static):
+            return False
+        return self.platform == other.platform and self.structure == other.structure
 
 
 @partial(jax.jit, static_argnums=0)
@@ -210,12 +220,12 @@ def _act(static: _Static, leaves: Any, obs: Observation, memory: Any, words: Any
     """Each array that crosses costs microseconds, so an empty one is None, in and out."""
     key = None if words is None else method_key(words)
     memory = jnp.zeros((len(next(iter(obs.values()))), 0)) if memory is None else memory
-    with jax.default_device("cpu"):
+    with jax.default_device(static.platform):
         action, memory = static.structure.unflatten(leaves).act(obs, memory, key)
     return [part if part.shape[-1] else None for part in (*action, memory)]
 
 
 @partial(jax.jit, static_argnums=0)
 def _value(static: _Static, leaves: Any, obs: Observation, memory: Array) -> Array:
-    with jax.default_device("cpu"):
+    with jax.default_device(static.platform):
         return static.structure.unflatten(leaves).value(obs, memory)
