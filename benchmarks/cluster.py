@@ -135,8 +135,8 @@ def memory(args: argparse.Namespace) -> None:
             print(f"  from the third minute on, {slope:+.2f} MB a minute")
 
 
-def messages(_: argparse.Namespace) -> None:
-    """CPU time of the driver and of the learner for each of IMPALA's rollouts, by their size."""
+def messages(args: argparse.Namespace) -> None:
+    """CPU time of the driver and of the learner for each of IMPALA's rollouts, of 320 steps."""
     import canter
 
     def seconds() -> np.ndarray:
@@ -144,23 +144,18 @@ def messages(_: argparse.Namespace) -> None:
         (learner,) = (p for p in me.children(True) if "canter_learner" in " ".join(p.cmdline()))
         return np.array([sum(one.cpu_times()[:2]) for one in (me, learner)])
 
-    for task, lanes, rollout in (
-        ("CartPole-v1", 1, 2),
-        ("CartPole-v1", 16, 20),
-        ("CoinRun-v0", 16, 20),
-    ):
-        size, marks = lanes * rollout, []
-        updates = 4000 if task == "CartPole-v1" else 400
-        how = {"steps": size * updates, "log_every": size * updates // 4, "eval_every": 0}
-        agent = canter.IMPALA(rollout=rollout, encoder="nature")
+    def costs(task: str, actors: int, rollouts: int) -> np.ndarray:
+        how = {"actors": actors, "num_envs": 16 * actors, "eval_every": 0}
+        how |= {"steps": 320 * rollouts, "log_every": 80 * rollouts}
         with tempfile.TemporaryDirectory() as out:
-            for report in canter.iterate(agent, task, actors=2, num_envs=2 * lanes, out=out, **how):
-                marks.append((report.steps / size, *seconds()))
+            reports = canter.iterate(canter.IMPALA(encoder="nature"), task, out=out, **how)
+            marks = [(report.steps / 320, *seconds()) for report in reports]
         count, *spent = np.subtract(marks[-1], marks[0])
-        driver, learner = 1000 * np.array(spent) / count
-        print(
-            f"  {task}, {size} steps: driver {driver:.2f} ms, learner {learner:.2f} ms", flush=True
-        )
+        return 1000 * np.array(spent) / count
+
+    for case in (("CartPole-v1", 2, 4000), ("CartPole-v1", 16, 8000), ("CoinRun-v0", 2, 160)):
+        driver, learner = np.median([costs(*case) for _ in range(args.pairs)], axis=0)
+        print(f"  {case[:2]}: driver {driver:.2f} ms, learner {learner:.2f} ms", flush=True)
 
 
 ROWS = {

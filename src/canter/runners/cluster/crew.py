@@ -118,15 +118,16 @@ class Crew:
         return [reply.note for _, reply in replies]
 
     def wait(self, seconds: float = CHUNK_SECONDS) -> None:
-        """Take in the next answer, or if none comes, see to those that are overdue."""
+        """See to calls that are overdue, and take in the answers that have come, or the next."""
         now, calls = time.monotonic(), self._calls
         overdue = [answer for answer, call in calls.items() if call.due < now]
-        for answer in ray.wait(overdue, num_returns=len(overdue), timeout=0)[1] if overdue else ():
+        for answer in _sorted_out(overdue)[1]:
             if answer in calls:
                 calls[answer] = calls[answer]._replace(due=math.inf)
                 calls[answer].late()
-        for answer in ray.wait(list(calls), timeout=seconds)[0]:
-            call = calls.pop(answer)
+        for answer in _sorted_out(list(calls))[0] or ray.wait(list(calls), timeout=seconds)[0]:
+            if not (call := calls.pop(answer, None)):  # its process was dismissed meanwhile
+                continue
             try:
                 found = self._answer(call.member, answer)
             except Lost:
@@ -255,6 +256,11 @@ class Crew:
         if role not in self._classes:
             self._classes[role] = ray.remote(type(f"canter_{role}", (Process,), {}))
         return self._classes[role]
+
+
+def _sorted_out(answers: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Those that have come, and the rest."""
+    return ray.wait(answers, num_returns=len(answers), timeout=0) if answers else ([], [])
 
 
 def portable(role: Callable[[], Role]) -> bytes:
