@@ -9,12 +9,11 @@ class Background:
 
     def __init__(self) -> None:
         self._work: Future[object] | None = None
+        self._thread = ThreadPoolExecutor(1)  # each new one could keep a heap of freed memory
 
     def start(self, jobs: Sequence[Callable[[], None]]) -> None:
         self.wait()
-        thread = ThreadPoolExecutor(1)
-        self._work = thread.submit(lambda: [job() for job in jobs])
-        thread.shutdown(wait=False)
+        self._work = self._thread.submit(lambda: [job() for job in jobs])
 
     def check(self) -> None:
         if self._work and self._work.done():

@@ -34,7 +34,7 @@ class ReadyRunner(HostRunner):
                 "lockstep. Leave out lockstep=no, or use --actors."
             )
         self._stepping: dict[int, tuple[np.ndarray, int]] = {}  # each group's choice, and its age
-        self._turn, self._lags = 0, list[int]()
+        self._turn, self._lags, self._thread = 0, list[int](), ThreadPoolExecutor(1)
         return Stepper(self.engine, seed, device, Interrupts())  # Ctrl-C is for this thread
 
     def advance(self, iterations: int) -> None:
@@ -45,8 +45,7 @@ class ReadyRunner(HostRunner):
             learned, tell = os.pipe()
             stack.callback(os.close, learned)
             stack.callback(os.close, tell)
-            thread = ThreadPoolExecutor(1)
-            stack.callback(self._join, thread)
+            stack.callback(self._join)
             while self.iteration < end:
                 self._weights = jax.device_put([*map(np.array, stepper.weights)], self.device)
                 self._age = self.iteration
@@ -55,7 +54,7 @@ class ReadyRunner(HostRunner):
                     self._refill(self._stretches)
                 if self.engine.judge:  # learning asks the first worker about goals
                     self._receive(self._stretches, list(self._stepping.keys() & {0}))
-                learning: Future[None] = thread.submit(self._learn_and_time)
+                learning: Future[None] = self._thread.submit(self._learn_and_time)
                 learning.add_done_callback(lambda _: os.write(tell, b"."))
                 while not learning.done():
                     self._step(self._stretches, learned)
@@ -70,9 +69,9 @@ class ReadyRunner(HostRunner):
             found["dropped_steps"] = self._stretches.dropped
         return [super().metrics()[0] | found]
 
-    def _join(self, thread: ThreadPoolExecutor) -> None:
+    def _join(self) -> None:
         with self._interrupts:
-            thread.shutdown()
+            self._thread.submit(lambda: None).result()
 
     def _learn_and_time(self) -> None:
         began = perf_counter()
