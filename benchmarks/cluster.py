@@ -79,8 +79,8 @@ def compare(slow: str, fast: str, args: argparse.Namespace) -> None:
     summarise(ratios)
 
 
-def sleepy(method: str) -> Callable[[argparse.Namespace], None]:
-    line = f"{method} tasks:Slow --set env.least=20 --set env.most=20"
+def sleepy(method: str, flags: str = "") -> Callable[[argparse.Namespace], None]:
+    line = f"{method} tasks:Slow {flags} --set env.least=20 --set env.most=20"
     return partial(compare, f"{line} --actors 1 --steps 500", f"{line} --actors 16 --steps 12288")
 
 
@@ -161,7 +161,7 @@ def messages(args: argparse.Namespace) -> None:
 ROWS = {
     "ppo": partial(against_rllib, "ppo"),
     "impala": partial(against_rllib, "impala"),
-    "sleepy-ppo": sleepy("ppo --rollout 128"),
+    "sleepy-ppo": sleepy("ppo", "--rollout 128"),
     "sleepy-impala": sleepy("impala"),
     "uneven-steps": uneven(False),
     "uneven-simulators": uneven(True),
