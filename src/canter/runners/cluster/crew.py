@@ -73,6 +73,7 @@ class Crew:
 
     def __init__(self, options: ClusterOptions, private: bool) -> None:
         self._options, self._calls = options, dict[Any, Call]()
+        self._private = private
         self._variables = {"HOME": os.path.expanduser("~")} if private else {}  # noqa: PTH111
         self._classes: dict[str, Any] = {}
         self.members: list[Member] = []
@@ -215,13 +216,15 @@ class Crew:
 
         def lacks_room() -> None:
             needs = f"{member.cpus:g} CPUs and {member.gpus:g} GPUs"
-            if member.life and (member.cpus or member.gpus):
+            has_room = self._private and not member.gpus  # so it is only slow to start
+            if member.life and (member.cpus or member.gpus) and not has_room:
                 log.warning("The cluster has no room for %s, so %s shares CPUs.", needs, member)
                 self._dismiss(member)
                 member.cpus = member.gpus = 0
                 self._spawn(member)
             elif time.monotonic() < member.wanted_until:
-                if member.cpus > ray.available_resources().get("CPU", 0) or member.gpus:
+                free = ray.available_resources().get("CPU", 0)
+                if (member.cpus > free or member.gpus) and not has_room:
                     log.warning("%s is waiting for room for its %s.", member, needs)
                 self._calls[placed] = self._calls[placed]._replace(due=member.wanted_until)
             else:
