@@ -3,15 +3,25 @@ from canter.addons.augment import Cutout as Cutout
 from canter.addons.augment import Grayscale as Grayscale
 from canter.addons.augment import Invert as Invert
 from canter.addons.augment import RandomShift as RandomShift
+from canter.addons.bonus import Bonus as Bonus
+from canter.addons.disagreement import Disagreement as Disagreement
+from canter.addons.encoded import Encoded as Encoded
+from canter.addons.ex2 import EX2 as EX2
+from canter.addons.ficm import FICM as FICM
+from canter.addons.forward import Forward as Forward
 from canter.addons.her import HER as HER
 from canter.addons.images import ImageAddon as ImageAddon
 from canter.addons.netrand import NetRand as NetRand
 from canter.addons.normalize import NormalizeObs as NormalizeObs
 from canter.addons.normalize import NormalizeReward as NormalizeReward
+from canter.addons.predict import Predict as Predict
 from canter.addons.rewards import BestProgress as BestProgress
 from canter.addons.rewards import ClipReward as ClipReward
 from canter.addons.rewards import ScaleReward as ScaleReward
+from canter.addons.rnd import RND as RND
 from canter.addons.spectrum import Spectrum as Spectrum
+from canter.addons.vdm import VDM as VDM
+from canter.addons.visits import Visits as Visits
 from canter.agents.a2c import A2C as A2C
 from canter.agents.a2c import A3C as A3C
 from canter.agents.acer import ACER as ACER
@@ -30,6 +40,7 @@ from canter.agents.linucb import LinUCB as LinUCB
 from canter.agents.logged import OfflineAgent as OfflineAgent
 from canter.agents.marwil import MARWIL as MARWIL
 from canter.agents.neural import NeuralAgent as NeuralAgent
+from canter.agents.next_frame import NextFrame as NextFrame
 from canter.agents.population import Population as Population
 from canter.agents.ppo import PPO as PPO
 from canter.agents.pqn import PQN as PQN
@@ -40,6 +51,7 @@ from canter.agents.td3 import DDPG as DDPG
 from canter.agents.td3 import TD3 as TD3
 from canter.agents.td3 import TD3BC as TD3BC
 from canter.agents.trpo import TRPO as TRPO
+from canter.agents.vae import VAE as VAE
 from canter.analysis.scores import Score as Score
 from canter.analysis.sweep import Sweep as Sweep
 from canter.api import evaluate as evaluate
@@ -79,6 +91,7 @@ from canter.core.types import Schedule as Schedule
 from canter.core.types import Trajectory as Trajectory
 from canter.envs.portable import PadActions as PadActions
 from canter.envs.portable import RandomActions as RandomActions
+from canter.envs.portable import ShowLast as ShowLast
 from canter.envs.portable import StickyActions as StickyActions
 from canter.io.dashboards import Dashboards as Dashboards
 from canter.judging.valuation import Valuation as Valuation
@@ -100,3 +113,6 @@ from canter.tuning.search import Search as Search
 from canter.tuning.search import tune as tune
 from canter.version import __version__ as __version__
 from canter.viewing.stage import Episode as Episode
+from canter.worlds.dream import Dream as Dream
+from canter.worlds.modelling import Modelled as Modelled
+from canter.worlds.modelling import model as model

@@ -8,6 +8,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
+from canter.addons.encoded import Encoded
+from canter.agents.vae import VAE
 from canter.analysis.measures import Measure
 from canter.catalogue import ADDONS, METHODS, class_from_json, class_to_json, look_up, name_of
 from canter.core.agent import Addon, Agent
@@ -19,6 +21,7 @@ from canter.core.settings import Settings
 from canter.envs.options import EnvOptions
 from canter.envs.protocols import Protocol, protocol_of
 from canter.io.config_file import read_config
+from canter.io.folder import read_policy
 from canter.options import Options
 from canter.presets import preset_for
 from canter.runners.cluster.options import ClusterOptions
@@ -62,7 +65,7 @@ class Plan:
         agent = method.replace(**of_agent) if isinstance(method, Agent) else kind(**of_agent)
         addons = _addons([*agent.own_addons, *named, *filter(_is_addon, wrappers)])
         _, of_addons, of_run = _route(with_env_kwargs(settings), kind, addons.keys())
-        changed = tuple(addon.replace(**of_addons[cls]) for cls, addon in addons.items())
+        changed = tuple(_filled_in(one.replace(**of_addons[cls])) for cls, one in addons.items())
         plan = cls(agent, changed, env, Options(**of_run), Path(out).expanduser() if out else None)
         if plan.is_offline and "steps" not in of_run:
             return plan.changed({"steps": OFFLINE_STEPS})
@@ -297,6 +300,19 @@ def _addons(items: Iterable[Any]) -> dict[type, Addon]:
         kind = look_up(name, Addon)
         addons[kind] = item if isinstance(item, Addon) else kind(**settings)
     return addons
+
+
+def _filled_in(addon: Addon) -> Addon:
+    """A borrowed encoder's sizes are stored with the run, so that its policy stands alone."""
+    if not isinstance(addon, Encoded):
+        return addon
+    if addon.run is None:
+        raise SettingError("encoded needs a trained VAE. Write it as encoded(run=runs/vae).")
+    manifest = read_policy(path := Path(addon.run).expanduser().absolute())[1]
+    if manifest.get("method") != name_of(VAE):
+        raise SettingError(f"{addon.run} is no VAE. Train one with: canter model vae ENV")
+    sizes = {name: manifest["agent"][name] for name in ("encoder", "width", "latent")}
+    return addon.replace(run=str(path), **sizes)
 
 
 def _stored_addons(data: list[Any], passed: list[Any], trust: bool) -> dict[type, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from canter.addons.encoded import Encoded
 from canter.config import Plan, stored_env, with_env_kwargs
 from canter.core.code import CODE
 from canter.core.errors import SettingError, StorageError, unknown
@@ -17,6 +18,7 @@ from canter.core.trees import filled, mismatch, named
 from canter.envs.options import EnvOptions
 from canter.envs.protocols import as_in_training
 from canter.io.folder import Folder, read_policy
+from canter.nets.features import image_of
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,31 @@ def starting_spec(plan: Plan) -> Spec | None:
 
 
 def starting_weights(plan: Plan, spec: Spec) -> dict[str, np.ndarray]:
-    """The weights that `init_from` and `init_parts` ask for, checked against the new policy."""
+    """Those that come from other runs, checked against the new policy."""
+    return _inherited(plan, spec) | _borrowed(plan, spec)
+
+
+def _borrowed(plan: Plan, spec: Spec) -> dict[str, np.ndarray]:
+    """The encoder that `encoded` names."""
+    for addon in plan.addons:
+        if isinstance(addon, Encoded) and addon.run:
+            arrays, manifest = read_policy(Path(addon.run))
+            theirs, ours = (
+                image_of(x, "encoded") for x in (Spec.from_json(manifest["spec"]), spec)
+            )
+            if theirs.size != ours.size:
+                raise SettingError(
+                    f"{addon.run} was trained on images of shape {theirs.shape}, and these are "
+                    f"{ours.shape}. Use the same environment and frame_stack."
+                )
+            needed = named({"stats": {type(addon).__name__: addon.init(spec, 1)[0]}})
+            found = (x for name, x in sorted(arrays.items()) if ".embedding." in name)
+            return dict(zip(sorted(needed), found, strict=True))
+    return {}
+
+
+def _inherited(plan: Plan, spec: Spec) -> dict[str, np.ndarray]:
+    """Those that `init_from` and `init_parts` ask for."""
     source, parts = plan.options.init_from, plan.options.init_parts
     if source is None:
         if parts:

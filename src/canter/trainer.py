@@ -14,6 +14,7 @@ from canter.config import Plan
 from canter.core.curves import Curve
 from canter.core.env import HostStep
 from canter.core.errors import SettingError, StorageError, diverged
+from canter.core.infos import numbers_in
 from canter.core.interrupts import Interrupts
 from canter.core.observations import BadValue, Observation
 from canter.core.policy import Policy
@@ -57,7 +58,7 @@ class Trainer:
         for name, value in vars(plan.options).items():
             if name not in OPTIONS and value != getattr(type(plan.options)(), name):
                 raise SettingError(f"{name} is for canter.train. A Trainer leaves it to your loop.")
-        for name, value in vars(plan.agent).items():
+        for name, value in (x for part in (plan.agent, *plan.addons) for x in vars(part).items()):
             relative = isinstance(value, Curve) and any(0 < point <= 1 for point in value.points)
             if relative and "steps" not in settings:
                 raise SettingError(f"{name}={value} needs the run's length. Pass steps=.")
@@ -90,8 +91,12 @@ class Trainer:
         actions, self._acted = self._stepper.choose(encoded, first), True
         return actions if self._rows else unbatch(self._spec.actions.space, actions)[0]
 
-    def observe(self, reward: Any, next_obs: Any, terminated: Any, truncated: Any) -> None:
-        """Record what the last action led to. `next_obs` is from before any reset."""
+    def observe(
+        self, reward: Any, next_obs: Any, terminated: Any, truncated: Any, info: Any = None
+    ) -> None:
+        """Record what the last action led to. `next_obs` is from before any reset, as is `info`,
+        which only some add-ons need.
+        """
         if not self._acted:
             raise SettingError("observe() records the result of an action. Call act(obs) first.")
         try:
@@ -100,7 +105,9 @@ class Trainer:
             flags = checked_flags(terminated, self._lanes), checked_flags(truncated, self._lanes)
         except BadValue as error:
             raise blame(error, self._time + 1) from None
-        self._stepper.record(HostStep(successor, rewards, *flags, {}, self._ended))
+        notes, lead = self._stepper.engine.notes, (self._lanes,) if self._rows else ()
+        noted = numbers_in(info, notes, lead) if notes else None
+        self._stepper.record(HostStep(successor, rewards, *flags, {}, self._ended, noted=noted))
         self._successor, self._ended = successor, flags[0] | flags[1]
         self._acted, self._time = False, self._time + 1
 

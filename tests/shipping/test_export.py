@@ -181,7 +181,7 @@ def test_every_encoder(encoder):
 def test_every_addon_on_stacked_frames():
     frames = Box(0, 255, (2, 3, 12, 12), np.uint8)
     addons = [cls(draws=3) if cls is canter.NetRand else cls() for cls in ADDONS.values()]
-    addons = [addon for addon in addons if not addon.needs_goals]
+    addons = [x for x in addons if not (x.needs_goals or isinstance(x, canter.Encoded))]
     agent = canter.PPO(dropout=0.1, hidden=(8,))
     policy = policy_of(agent, frames, Box(-9, 9, (2,)), addons, stack=2, overlay=(2, 4))
     assert_acts_alike(policy, [3], 1e-4)

@@ -34,6 +34,7 @@ class State(NamedTuple):
 class ACKTR(CriticAgent):
     """On-policy, for any action space: A2C along natural gradients, so it needs fewer steps."""
 
+    natural: ClassVar[bool] = True
     search_space: ClassVar[dict[str, Any]] = {
         "learning_rate": "log(0.03, 1)",
         "gamma": "near_one(0.9, 0.999)",

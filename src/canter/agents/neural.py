@@ -14,7 +14,7 @@ from canter.core.settings import FIXED, Count, Positive, Scheduled, Share, Weigh
 from canter.core.spec import Spec
 from canter.core.types import Metrics
 from canter.nets.encoders import Encoder, NetworkMaker
-from canter.nets.layers import MLP, Activation, Memory, Recurrent
+from canter.nets.layers import MLP, Activation, Memory, Recurrent, Stack
 from canter.nets.network import Network
 from canter.nets.towers import Architecture, Design, Precision
 from canter.ops.gradient import Optimizer, Rule
@@ -33,6 +33,7 @@ class NetworkAgent(Agent):
     precision: Precision = "auto"  # of the encoder: bfloat16 on a GPU, and float32 on a CPU
     memory: Annotated[Memory, FIXED] = None
     memory_size: Annotated[Count, FIXED] = 64
+    memory_layers: Annotated[Count, FIXED] = 1
 
     def check(self, spec: Spec) -> None:
         convolves = spec.images and self.network is None and self.encoder != "flat"
@@ -41,6 +42,8 @@ class NetworkAgent(Agent):
                 "dropout and batch_norm act in the built-in image encoders, and this run uses "
                 "none. Leave them out."
             )
+        if self.memory_layers > 1 and not self.memory:
+            raise SettingError("memory_layers stacks a memory. Set memory=lstm or gru too.")
 
     def build(
         self,
@@ -60,8 +63,11 @@ class NetworkAgent(Agent):
             raise SettingError("critic_keys hides every key from the actor. Leave it at least one.")
         keys = jax.random.split(key, 2 + heads)
         design = Design(self.encoder, self.dropout or 0.0, self.batch_norm, self.precision)
-        encoder, cell = Encoder.of(spec, fields, design, self.network, keys[0]), None
-        if self.memory:
+        encoder = Encoder.of(spec, fields, design, self.network, keys[0])
+        cell: Recurrent | Stack | None = None
+        if self.memory_layers > 1:
+            cell = Stack(self.memory, encoder.size, self.memory_size, self.memory_layers, keys[1])
+        elif self.memory:
             cell = Recurrent(self.memory, encoder.size, self.memory_size, keys[1])
         inputs = Network(encoder, cell, []).size + extra_inputs
         return Network(encoder, cell, [self.head(inputs, outputs, k, gain) for k in keys[2:]])

@@ -31,6 +31,7 @@ class TRPO(CriticAgent):
     The optimiser's settings are the critic's alone.
     """
 
+    natural: ClassVar[bool] = True
     search_space: ClassVar[dict[str, Any]] = {
         "learning_rate": "log(1e-4, 1e-2)",
         "gamma": "near_one(0.9, 0.999)",

@@ -103,7 +103,7 @@ class Evaluator:
         n, measures = envs.num_envs, self._measures
         if policy.spec.images:
             policy = policy.on(choose_device(self._device, lambda: True))
-        envs.noting, tally = measures.keys, measures.empty(n)
+        envs.noting, tally = measures.notes, measures.empty(n)
         owed = np.array([len(part) for part in np.array_split(range(self._episodes), n)])
         results: list[list[Any]] = [[] for _ in range(n)]
         obs, first = envs.reset(derive_seed(self._seed, "evaluation")), np.ones(n, bool)
@@ -189,7 +189,7 @@ class Game(NamedTuple):
             info = out.info or {}
             success = info.get("success", info.get("is_success", jnp.full(lanes, jnp.nan)))
             if measures.keys:
-                noted = numbers_in(info, measures.keys, (lanes,), jnp)
+                noted = numbers_in(info, measures.notes, (lanes,), jnp)
                 tally = measures.add(tally, noted, out.reward, jnp)
             rows, at = (
                 (jnp.column_stack([totals, success]), tally),

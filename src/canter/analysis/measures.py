@@ -69,6 +69,7 @@ class Measures:
         self.needs_success = any(measure.label == SUCCESS for measure in asked)
         self._measures = [measure for measure in asked if measure.label != SUCCESS]
         self.keys = tuple(measure.key for measure in self._measures)
+        self.notes = tuple((key, 1) for key in self.keys)
 
     def empty(self, lanes: int) -> np.ndarray:
         return np.zeros((lanes, len(self.keys), len(Totals._fields)))

@@ -9,7 +9,7 @@ from typing import Any
 import canter.api as api
 import canter.studies as studies
 from canter.analysis.checking import check_env
-from canter.catalogue import ADDONS, METHODS
+from canter.catalogue import ADDONS, METHODS, MODELS
 from canter.cli import tools
 from canter.cli.arguments import Result, from_here, pairs_of, settings_of
 from canter.cli.evaluation import evaluate
@@ -134,10 +134,11 @@ def catalogue(args: Namespace) -> Result:
         for name, cls in METHODS.items()
     }
     addons = {name: about(cls) for name, cls in ADDONS.items()}
+    models = {name: about(cls) for name, cls in MODELS.items()}
     if args.name is not None:
-        if (name := plain_name(args.name)) not in methods | addons:
-            raise unknown("method or add-on", args.name, methods | addons)
-        entry = (methods | addons)[name]
+        if (name := plain_name(args.name)) not in (known := methods | models | addons):
+            raise unknown("method or add-on", args.name, known)
+        entry = known[name]
         sections = {f"{name}: {entry['summary']}": entry["settings"]}
         if name in methods:
             sections["Settings of any run:"] = Options().to_json()
@@ -153,8 +154,9 @@ def catalogue(args: Namespace) -> Result:
         }
         for name, builtin in BUILTINS.items()
     }
-    titles = "Methods:", "Add-ons:", "Built-in environments (any Gymnasium id works too):"
-    data = {"methods": methods, "addons": addons, "envs": envs}
+    titles: tuple[str, ...] = "Methods:", "Models of the world:", "Add-ons:"
+    titles += ("Built-in environments (any Gymnasium id works too):",)
+    data = {"methods": methods, "models": models, "addons": addons, "envs": envs}
     summaries = ({name: entry["summary"] for name, entry in part.items()} for part in data.values())
     games = {
         "Procgen": f"GAMEEasy-v0 or GAMEHard-v0, with GAME one of {', '.join(procgen.RANGES)}",
@@ -201,6 +203,7 @@ COMMANDS = {
     "eval": evaluate,
     "ope": tools.ope,
     "record": tools.record,
+    "model": tools.model,
     "export": tools.export,
     "play": tools.play,
     "tune": tune,

@@ -54,11 +54,11 @@ def build_parser() -> Parser:
             sub.add_argument("run", metavar="RUN", help="a run's folder")
         if name in ("resume", "eval", "play", "record"):
             sub.add_argument("--env", help=f"in place of the run's own: {ENV_HELP}")
-        if name in ("resume", "eval", "export", "play", "report", "ope", "record"):
+        if name in ("resume", "eval", "export", "play", "report", "ope", "record", "model"):
             sub.add_argument("--trust", action="store_true", help="import code that the run names")
         if name in ("eval", "export", "play", "ope", "record"):
             sub.add_argument("--best", action="store_true", help="the best policy, not the last")
-        if name in ("train", "resume", "tune", "ope"):
+        if name in ("train", "resume", "tune", "ope", "model"):
             about = "a log: CSV, TSV, JSON Lines, Parquet, .npz, HDF5 or Minari; may be repeated"
             sub.add_argument("--data", action="append", metavar="FILE", help=about)
             about = "your name for a column of the log, as in reward=profit or obs=price,stock"
@@ -133,6 +133,13 @@ def build_parser() -> Parser:
     add("--epsilon", metavar="E", help="the share of uniformly random actions; default: 0")
     add("--noise-std", metavar="S", help="of noise on continuous actions, scaled to [-1, 1]")
     add("--seed", metavar="S", help="default: 0")
+
+    add = command("model", "Train a model of the world, score it, and draw its predictions.")
+    add("kind", metavar="KIND|RUN", help="next_frame or vae; or such a run, to score and draw it")
+    add("env", nargs="?", metavar="ENV", help=f"to play at random: {ENV_HELP}")
+    add("--steps", metavar="N", help="environment steps; from a log, updates")
+    add("--seed", metavar="S", help="default: 0")
+    add("--out", metavar="DIR", help="default: a new folder under runs/")
 
     add = command("export", "Write a policy as ONNX, checked under onnxruntime.", False)
     add("file", metavar="FILE.onnx")

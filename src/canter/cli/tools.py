@@ -5,9 +5,11 @@ from argparse import Namespace
 from typing import Any
 
 import canter.api as api
+import canter.worlds.modelling as worlds
 from canter.cli.arguments import Result, from_here, settings_of
 from canter.core.errors import SettingError
 from canter.reports.writing import report as write_report
+from canter.run import Interrupted
 
 
 def export(args: Namespace) -> Result:
@@ -58,6 +60,16 @@ def record(args: Namespace) -> Result:
         lines.append("Greedy continuous actions have no action_prob. Use --noise-std or --sample.")
     names = "steps", "episodes", "mean_return", "has_probabilities"
     return {"out": args.out} | {n: getattr(found, n) for n in names}, "\n".join(lines), 0
+
+
+def model(args: Namespace) -> Result:
+    settings = settings_of(args, "env", "steps", "seed", "out", "data")
+    try:
+        found = worlds.model(args.kind, trust=args.trust, **settings)
+    except Interrupted as stop:
+        return {"out": str(stop.run.path), "interrupted": True}, str(stop), 130
+    data = {"out": str(found.path), "picture": str(found.picture), **found.scores}
+    return data, f"{found}\nThe picture is {from_here(found.picture)}.", 0
 
 
 def report(args: Namespace) -> Result:

@@ -65,17 +65,18 @@ class Actions:
         """Numbers in the environment's units, as methods see them."""
         return (numbers - self._centre) / np.where(self.scale > 0, self.scale, 1)
 
-    def encode(self, raw: Any) -> Action:
+    def encode(self, raw: Any, xp: Any = np) -> Action:
         """The inverse of `decode`, for a batch. What lies outside the space stays outside it."""
         rows = len(pick(raw, next(iter(self._parts))))
-        discrete, numbers = self.zeros(rows).discrete, np.zeros((rows, self.dimensions))
-        for path, (shape, dtype, columns, start) in self._parts.items():
+        discrete, numbers = ([np.zeros((rows, 0), np.int8)] for _ in range(2))
+        for path, (shape, dtype, _, start) in self._parts.items():
             values = pick(raw, path).reshape(rows, math.prod(shape))
             if start is None:
-                numbers[:, columns] = values.astype(dtype)
+                numbers.append(values.astype(dtype) if xp is np else values)
             else:
-                discrete[:, columns] = values - start.ravel()
-        return Action(discrete, self.scaled(numbers).astype(np.float32))
+                discrete.append(values - start.ravel())
+        choices, scaled = xp.concatenate(discrete, 1), self.scaled(xp.concatenate(numbers, 1))
+        return Action(choices.astype(np.int32), scaled.astype(np.float32))
 
     def decode(self, action: Action, xp: Any = np) -> Any:
         """The env-ready form of an action, or of a batch of them. `xp` is NumPy or JAX's."""

@@ -10,6 +10,7 @@ from jax import Array
 from canter.core.actions import Action
 from canter.core.curves import Clock, Curve
 from canter.core.errors import SettingError
+from canter.core.infos import Notes
 from canter.core.observations import Observation
 from canter.core.settings import FIXED, Natural, Settings, Share
 from canter.core.spec import Spec
@@ -55,6 +56,8 @@ class Agent(Settings):
     search_space: ClassVar[dict[str, Any]] = {}  # what `tune` tries, unless it is told
     offline: ClassVar[bool] = False  # whether it is made for logs, and plays only when asked to
     improves: ClassVar[bool] = True  # whether it learns from rewards
+    natural: ClassVar[bool] = False  # whether its policy's steps are sized by their effect on it
+    has_policy: ClassVar[bool] = True  # a model of the world has none, and plays at random
 
     gamma: Share = 0.99
     action_range: Annotated[tuple[float, float] | None, FIXED] = None  # for unbounded actions
@@ -176,14 +179,34 @@ class Addon(Settings):
     @property
     def needs_play(self) -> bool:
         """Whether it changes steps on their way into or out of a replay, which a log bypasses."""
-        return self.records or type(self).resample is not Addon.resample
+        return self.records or bool(self.notes) or type(self).resample is not Addon.resample
 
     def check(self, spec: Spec, schedule: Schedule, addons: tuple["Addon", ...]) -> None:
         """Raise SettingError if it cannot work on this task, or with this method or add-ons."""
 
+    def suit(self, agent: Agent, schedule: Schedule) -> None:
+        """Raise SettingError if it cannot work with this kind of method."""
+
+    @property
+    def notes(self) -> Notes:
+        """What it needs from each step's `info`. That comes in a trajectory's extras."""
+        return ()
+
+    def shown(self, spec: Spec) -> Spec:
+        """The task as the method is to take it, if `see` changes the shape of observations."""
+        return spec
+
     def init(self, spec: Spec, lanes: int) -> tuple[Any, Any]:
         """The first statistics and carry."""
         return (), ()
+
+    def start(self, spec: Spec, lanes: int, key: Array) -> Any:
+        """In place of the carry of `init`, for one that is random, such as networks of its own."""
+        return self.init(spec, lanes)[1]
+
+    def gauges(self, model: Model, carry: Any, clock: Clock) -> Metrics:
+        """Values to log as they stand now."""
+        return {}
 
     @property
     def views(self) -> int:
@@ -209,6 +232,14 @@ class Addon(Settings):
     def relabel(self, stats: Any, batch: Trajectory) -> Trajectory:
         """Change a batch, such as its rewards, just before the method learns from it."""
         return batch
+
+    def train(
+        self, carry: Any, batch: Trajectory, key: Array, clock: Clock
+    ) -> tuple[Any, Array, Metrics]:
+        """Learn from the batch that the method is about to: the next carry, the rewards that the
+        method is to have, and metrics. Observations are raw, and rewards have been relabelled.
+        """
+        return carry, batch.reward, {}
 
     def raw_value(self, stats: Any, value: Array) -> Array:
         """Bring a value of relabelled rewards back to the environment's units."""

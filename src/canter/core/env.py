@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Space
 
 from canter.core.errors import SettingError
+from canter.core.infos import Notes
 from canter.core.observations import Observation
 
 
@@ -57,7 +58,7 @@ class HostStep(NamedTuple):
     valid: np.ndarray | None = None  # where a real step was taken, if not everywhere
     success: np.ndarray | None = None  # of the episodes that ended, if simulators report it
     life_lost: np.ndarray | None = None  # where the learner is to see an end, but the game goes on
-    noted: np.ndarray | None = None  # [lane, key]: what info held under `noting`, or else NaN
+    noted: np.ndarray | None = None  # [lane, number]: what info held under `noting`, or else NaN
 
 
 class HostEnv(ABC):
@@ -68,7 +69,7 @@ class HostEnv(ABC):
     num_envs: int
     stack: int = 1  # frames that canter stacks into each observation
     restarts: int = 0  # simulators that failed and were replaced
-    noting: tuple[str, ...] = ()  # the keys of info to report, which evaluation sets
+    noting: Notes = ()  # what to report from info, which its reader sets
 
     @abstractmethod
     def reset(self, seed: int) -> Observation:

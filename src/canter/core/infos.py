@@ -1,9 +1,14 @@
 """Reading the `info` of a step. Nothing here imports JAX."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+from canter.core.errors import EnvError
+
+Notes = tuple[tuple[str, int], ...]
+"""Keys of an info, each with how many numbers it holds."""
 
 
 def success_in(info: Any, shape: tuple[int, ...]) -> Any:
@@ -12,9 +17,21 @@ def success_in(info: Any, shape: tuple[int, ...]) -> Any:
     return np.asarray(found) > 0 if _is_number(found) and np.shape(found) == shape else None
 
 
-def numbers_in(info: Any, keys: Sequence[str], shape: tuple[int, ...], xp: Any = np) -> Any:
-    """The numbers under some keys, [*shape, key], with NaN where there is none."""
-    return xp.stack([_number(info, key, shape, xp) for key in keys], axis=-1)
+def numbers_in(info: Any, notes: Notes, shape: tuple[int, ...], xp: Any = np) -> Any:
+    """The numbers under some keys, [*shape, number], with NaN where they are not."""
+    return xp.concatenate([_number(info, key, (*shape, size), xp) for key, size in notes], axis=-1)
+
+
+def width_of(notes: Notes) -> int:
+    return sum(size for _, size in notes)
+
+
+def lacking(notes: Notes) -> EnvError:
+    wanted = " and ".join(f"{size} under {key!r}" for key, size in notes)
+    return EnvError(
+        f"An add-on needs finite numbers in the info of every step ({wanted}), and a step lacks "
+        "them. Check the key and its size."
+    )
 
 
 def _number(info: Any, key: str, shape: tuple[int, ...], xp: Any) -> Any:
@@ -25,7 +42,7 @@ def _number(info: Any, key: str, shape: tuple[int, ...], xp: Any) -> Any:
     if not _is_number(found) or np.size(found) != np.prod(shape):
         return xp.full(shape, np.nan)
     # Gymnasium's vector environments flag, under `_key`, the lanes that gave it.
-    given = info.get(f"_{key}", True) if shape else True
+    given = np.asarray(info.get(f"_{key}", True))[..., None] if shape[1:] else True
     return xp.where(given, xp.asarray(found).reshape(shape).astype(float), np.nan)
 
 

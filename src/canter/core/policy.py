@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import equinox as eqx
@@ -66,8 +66,13 @@ class PurePolicy(eqx.Module):
         return obs | {VIEW: jnp.indices(memory.shape[:-1])[0]}, memory
 
 
+def shown_by(addons: tuple[Addon, ...], spec: Spec) -> Spec:
+    return reduce(lambda spec, addon: addon.shown(spec), addons, spec)
+
+
 def new_policy(agent: Agent, addons: tuple[Addon, ...], spec: Spec, key: Array) -> PurePolicy:
     stats = {type(addon).__name__: addon.init(spec, 1)[0] for addon in addons}
+    spec = shown_by(addons, spec)
     model = agent.model(spec, key)
     for addon in addons:
         model = addon.wrap(model, spec)

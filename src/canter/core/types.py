@@ -18,6 +18,7 @@ LANE = "$lane"  # in the observation given to `act`: which environment each row 
 RANK = "$rank"  # beside it: its actor's place among all, or with no actors its own, from 0 to 1
 WEIGHT = "$weight"  # in a prioritised batch's extras: the importance weight of each window
 PRIORITY = "$priority"  # among an update's metrics: each window's new priority, [lane]
+INFO = "$info."  # in extras, before each key of info that an add-on needs: [time, lane, size]
 DUE = "$due"  # among them: whether they are to be logged, if not every update's are
 
 

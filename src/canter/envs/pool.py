@@ -9,6 +9,7 @@ import numpy as np
 
 from canter.core.env import HostEnv, HostStep
 from canter.core.errors import SettingError, SimulatorError
+from canter.core.infos import Notes, width_of
 from canter.core.observations import BadValue, Observation
 from canter.core.seeds import derive_seed
 from canter.core.spaces import unbatch
@@ -46,7 +47,7 @@ class Local:
         except Exception as error:
             raise failure(error) from None
 
-    def step(self, action: Any, keys: tuple[str, ...]) -> list[Any]:
+    def step(self, action: Any, keys: Notes) -> list[Any]:
         """`send` and `receive` in one, for the hot path."""
         try:
             return self._simulators.step((action,), keys)
@@ -133,7 +134,7 @@ class Pool(HostEnv):
             try:
                 rows += host.step(each[index], keys) if isinstance(host, Local) else host.receive()
             except SimulatorError as error:
-                starts, blank = self._replace(index, error), np.full(len(keys), np.nan)
+                starts, blank = self._replace(index, error), np.full(width_of(keys), np.nan)
                 rows += [(obs, 0.0, False, False, obs, None, blank) for obs in starts]
                 valid = np.ones(self.num_envs, bool) if valid is None else valid
                 valid[self._lanes[index]] = False

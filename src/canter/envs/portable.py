@@ -5,19 +5,20 @@ no JAX.
 """
 
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, flatdim
 
 from canter.core.actions import Action, Actions
 from canter.core.env import Env
 from canter.core.errors import SettingError
 from canter.core.seeds import seed_words
-from canter.core.spaces import assemble, pick
+from canter.core.spaces import assemble, choices, pick, simple_spaces
 from canter.envs.simulators import has_mask_key
 
 
@@ -43,6 +44,13 @@ class Portable:
         """The next state, and the reward to pass on."""
         return state, reward
 
+    def shows(self, observation_space: Space, action_space: Space) -> Space:
+        """The wrapped environment's observation space."""
+        return observation_space
+
+    def show(self, state: Any, obs: Any) -> Any:
+        return obs
+
     def __call__(self, env: Any) -> Any:
         if not isinstance(env, Env):
             return OnHost(env, self)
@@ -55,36 +63,74 @@ class OnHost(gymnasium.Wrapper):
     def __init__(self, env: gymnasium.Env, rule: Portable) -> None:
         super().__init__(env)
         self.action_space, self._rule = rule.fit(env.action_space), rule
+        self.observation_space = rule.shows(env.observation_space, env.action_space)
         self._draws, self._random = rule.draws(env.action_space), np.random.default_rng()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None:  # a stream of its own, so that the simulator's stays as it was
             self._random = np.random.default_rng(seed_words(seed, type(self._rule).__name__))
         self._state = self._rule.begin(self.env.action_space, np)
-        return self.env.reset(seed=seed, options=options)
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self._rule.show(self._state, obs), info
 
     def step(self, action: Any) -> tuple[Any, ...]:
         chance = self._random.random(self._draws)
         state, action = self._rule.act(self._state, action, chance, self.env.action_space, np)
         obs, reward, *rest = self.env.step(action)
         self._state, reward = self._rule.pay(state, reward, np)
-        return obs, float(reward), *rest
+        return self._rule.show(self._state, obs), float(reward), *rest
 
 
 @dataclass(frozen=True)
-class ActionWrapper(Portable):
+class Named(Portable):
     """A run stores one as its text, such as `sticky_actions(probability=0.25)`."""
-
-    def __call__(self, env: Any) -> Any:
-        from_method = isinstance(env, gymnasium.Env) and env.has_wrapper_attr("action_masks")
-        if from_method or has_mask_key(env.observation_space):
-            raise SettingError(f"{self} could take an action that the mask forbids. Leave it out.")
-        return super().__call__(env)
 
     def __str__(self) -> str:
         names = [name for name, kind in WRAPPERS.items() if kind is type(self)]
         settings = ", ".join(f"{f.name}={getattr(self, f.name)}" for f in fields(self))
         return f"{[*names, type(self).__name__][0]}({settings})"
+
+
+@dataclass(frozen=True)
+class ShowLast(Named):
+    """Adds the last action and reward to the observation. They are zeros at an episode's start."""
+
+    def shows(self, observation_space: Space, action_space: Space) -> Space:
+        space, width = observation_space, flatdim(action_space)
+        parts = dict(space.spaces) if isinstance(space, Dict) else {"obs": space}
+        for taken in parts.keys() & {"last_action", "last_reward"}:
+            raise SettingError(f"The observation has {taken!r} already. Leave out {self}.")
+        last = {"last_action": Box(-np.inf, np.inf, (width,)), "last_reward": Box(-np.inf, np.inf)}
+        return Dict([*(parts | last).items()])
+
+    def begin(self, action_space: Space, xp: Any) -> Any:
+        return xp.zeros(flatdim(action_space), np.float32), xp.zeros(1, np.float32)
+
+    def act(self, state: Any, action: Any, chance: Any, space: Space, xp: Any) -> tuple[Any, Any]:
+        codes = []
+        for path, part in simple_spaces(space):
+            value = xp.ravel(xp.asarray(pick(action, path)))
+            if isinstance(part, Discrete | MultiDiscrete) and (options := choices(part)):
+                ranges = zip(value, *map(np.ravel, options), strict=True)
+                value = xp.concatenate([x == start + np.arange(n) for x, n, start in ranges])
+            codes.append(value.astype(np.float32))
+        return (xp.concatenate(codes), state[1]), action
+
+    def pay(self, state: Any, reward: Any, xp: Any) -> tuple[Any, Any]:
+        return (state[0], xp.asarray(reward, np.float32).reshape(1)), reward
+
+    def show(self, state: Any, obs: Any) -> Any:
+        parts = obs if isinstance(obs, Mapping) else {"obs": obs}
+        return {**parts, "last_action": state[0], "last_reward": state[1]}
+
+
+@dataclass(frozen=True)
+class ActionWrapper(Named):
+    def __call__(self, env: Any) -> Any:
+        from_method = isinstance(env, gymnasium.Env) and env.has_wrapper_attr("action_masks")
+        if from_method or has_mask_key(env.observation_space):
+            raise SettingError(f"{self} could take an action that the mask forbids. Leave it out.")
+        return super().__call__(env)
 
     def _require(self, name: str, kind: type, low: float, high: float) -> None:
         value = getattr(self, name)
@@ -170,10 +216,11 @@ class PadActions(ActionWrapper):
         return state, xp.where(action < end, action, start + self.like)[()]
 
 
-WRAPPERS: dict[str, type[ActionWrapper]] = {
+WRAPPERS: dict[str, type[Named]] = {
     "sticky_actions": StickyActions,
     "random_actions": RandomActions,
     "pad_actions": PadActions,
+    "show_last": ShowLast,
 }
 
 

@@ -16,7 +16,7 @@ from gymnasium.spaces import Dict, MultiBinary
 from gymnasium.wrappers import FrameStackObservation, TimeLimit
 
 from canter.core.errors import EnvError, SettingError, unknown
-from canter.core.infos import numbers_in, success_in
+from canter.core.infos import Notes, numbers_in, success_in
 from canter.core.observations import MASK, with_mask
 from canter.core.spaces import choices, simple_spaces
 
@@ -110,7 +110,7 @@ class Simulators:
     def reset(self, seeds: list[int]) -> list[Any]:
         return [_reset(env, seed) for env, seed in zip(self.envs, seeds, strict=True)]
 
-    def step(self, actions: Sequence[Any], keys: Sequence[str] = ()) -> list[tuple[Any, ...]]:
+    def step(self, actions: Sequence[Any], keys: Notes = ()) -> list[tuple[Any, ...]]:
         """For each: the successor, reward, two flags, at an end a reset and any success, and the
         numbers that its info holds under `keys`.
         """

@@ -76,10 +76,12 @@ class Ported(Wrapper):
     def __init__(self, env: Env, rule: Portable) -> None:
         super().__init__(env)
         self.rule, self.action_space = rule, rule.fit(env.action_space)
+        self.observation_space = rule.shows(env.observation_space, env.action_space)
 
     def reset(self, key: Array) -> tuple[Any, Any]:
         inner, obs = self.env.reset(key)
-        return {"inner": inner, "own": self.rule.begin(self.env.action_space, jnp)}, obs
+        own = self.rule.begin(self.env.action_space, jnp)
+        return {"inner": inner, "own": own}, self.rule.show(own, obs)
 
     def step(self, state: Any, action: Any, key: Array) -> tuple[Any, Step]:
         space, (key, own_key) = self.env.action_space, jax.random.split(key)
@@ -88,4 +90,6 @@ class Ported(Wrapper):
         inner, outcome = self.env.step(state["inner"], action, key)
         step = Step(*outcome)
         own, reward = self.rule.pay(own, jnp.asarray(step.reward, jnp.float32).reshape(()), jnp)
-        return {"inner": inner, "own": own}, step._replace(reward=reward)
+        return {"inner": inner, "own": own}, step._replace(
+            obs=self.rule.show(own, step.obs), reward=reward
+        )

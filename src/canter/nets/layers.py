@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -140,3 +141,33 @@ class Recurrent(eqx.Module):
         x, h = jnp.split(driven, 3, axis=-1), jnp.split(self.from_state(hidden), 3, axis=-1)
         reset, keep = jax.nn.sigmoid(x[0] + h[0]), jax.nn.sigmoid(x[1] + h[1])
         return keep * hidden + (1 - keep) * jnp.tanh(x[2] + reset * h[2])
+
+
+class Stack(eqx.Module):
+    """Recurrent layers, each on the output of the one before. Their memories lie side by side."""
+
+    cells: list[Recurrent]
+
+    def __init__(self, kind: Memory, inputs: int, width: int, count: int, key: Array) -> None:
+        sizes, keys = [inputs, *[2 * width] * (count - 1)], jax.random.split(key, count)
+        self.cells = [Recurrent(kind, n, width, key) for n, key in zip(sizes, keys, strict=True)]
+
+    @property
+    def width(self) -> int:
+        return self.cells[-1].width
+
+    @property
+    def memory_size(self) -> int:
+        return sum(cell.memory_size for cell in self.cells)
+
+    def __call__(self, x: Array, memory: Array) -> tuple[Array, Array]:
+        return self._through(Recurrent.__call__, x, memory)
+
+    def unroll(self, x: Array, memory: Array, first: Array) -> tuple[Array, Array]:
+        return self._through(partial(Recurrent.unroll, first=first), x, memory)
+
+    def _through(self, run: Callable[..., Any], x: Array, memory: Array) -> tuple[Array, Array]:
+        memories = jnp.split(memory, len(self.cells), axis=-1)
+        for place, cell in enumerate(self.cells):
+            x, memories[place] = run(cell, x, memories[place])
+        return x, jnp.concatenate(memories, axis=-1)

@@ -1,5 +1,7 @@
 """An encoder, optional memory, and dense heads."""
 
+from dataclasses import replace
+
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
@@ -7,14 +9,14 @@ from jax import Array
 from canter.core.observations import Observation
 from canter.core.spec import Spec
 from canter.nets.encoders import Encoder
-from canter.nets.layers import MLP, Recurrent
+from canter.nets.layers import MLP, Recurrent, Stack
 
 
 class Network(eqx.Module):
     """Always takes and returns memory, which has no columns if the network is feed-forward."""
 
     encoder: Encoder
-    cell: Recurrent | None
+    cell: Recurrent | Stack | None
     heads: list[MLP]
 
     @property
@@ -51,7 +53,7 @@ class Network(eqx.Module):
         return outputs.reshape(*x.shape[:-1], outputs.shape[-1])
 
     def with_head(self, head: MLP) -> "Network":
-        return Network(self.encoder, self.cell, [head])
+        return replace(self, heads=[head])
 
     def __call__(self, obs: Observation, memory: Array) -> tuple[Array, Array]:
         features, memory = self.features(obs, memory)

@@ -13,10 +13,11 @@ from canter.core.actions import Action
 from canter.core.device import Program
 from canter.core.env import HostStep
 from canter.core.errors import diverged
+from canter.core.infos import lacking
 from canter.core.interrupts import Interrupts
 from canter.core.observations import Observation
-from canter.core.trees import joined
-from canter.core.types import Trajectory
+from canter.core.trees import joined, named
+from canter.core.types import INFO, Trajectory
 from canter.envs.groups import joined_steps
 from canter.runners.backlog import Backlog, Row, Scores, keep_row
 from canter.runners.engine import PURPOSES, Engine, State, key_for, seed_table
@@ -80,7 +81,7 @@ class Chooser:
         """What the next group's choice led to. The step's `obs` and `first` are not read."""
         group = len(self._parts)
         obs, choice, first, self.memory[group] = self._chosen[group]
-        row = Row(obs, choice, step.reward, step.next_obs, step.terminated, step.truncated, first)
+        row = self.row_of(obs, choice, first, step)
         if self._groups > 1:
             self._parts.append((row, step._replace(obs={}, next_obs={})))
             if len(self._parts) < self._groups:
@@ -89,6 +90,18 @@ class Chooser:
             row, step = joined(rows), joined_steps(steps)
         with self._interrupts:
             keep_row(self.backlog, self.scores, row, step)
+
+    def row_of(
+        self, obs: Observation, choice: np.ndarray, first: np.ndarray, step: HostStep
+    ) -> Row:
+        if self._noted:
+            noted = np.nan if step.noted is None else step.noted
+            choice[:, self._noted] = noted
+            if not np.isfinite(
+                choice[... if step.valid is None else step.valid][:, self._noted]
+            ).all():
+                raise lacking(self.engine.notes)
+        return Row(obs, choice, step.reward, step.next_obs, step.terminated, step.truncated, first)
 
     def rollout_of(self, rows: Row) -> Trajectory:
         """With their choices unpacked, in NumPy or in a traced program."""
@@ -129,6 +142,8 @@ class Chooser:
         obs, leaves = engine.spec.obs.zeros(lanes), jax.tree.leaves(shapes)
         weights = [leaves[place] for place in self.places]
         acting = Program(act, self.device, weights, self.memory[0], obs, self._header)
+        owners = [name for name, x in named(self._choice).items() for _ in range(x.size // lanes)]
+        self._noted = [column for column, name in enumerate(owners) if INFO in name]
         flag, reward = np.zeros(lanes, bool), np.zeros(lanes, np.float32)
         lead = engine.schedule.rollout, engine.lanes
         self.blank_rows = jax.tree.map(

@@ -16,20 +16,33 @@ from canter.core.actions import Action
 from canter.core.agent import Addon, Agent
 from canter.core.curves import Clock
 from canter.core.errors import SettingError
+from canter.core.infos import Notes
 from canter.core.keys import method_key
 from canter.core.noise import NOISE, draw_noise, takes_noise
 from canter.core.observations import Observation
-from canter.core.policy import PurePolicy, new_policy
+from canter.core.policy import PurePolicy, new_policy, shown_by
 from canter.core.seeds import seed_words
 from canter.core.spec import Spec
 from canter.core.trees import filled
-from canter.core.types import DUE, LANE, PRIORITY, RANK, WEIGHT, Judge, Schedule, Trajectory
+from canter.core.types import (
+    DUE,
+    INFO,
+    LANE,
+    PRIORITY,
+    RANK,
+    WEIGHT,
+    Judge,
+    Metrics,
+    Schedule,
+    Trajectory,
+)
 from canter.ops.gradient import layer_norms
 from canter.ops.pooling import learners, spread
 from canter.replay.ring import Replay, Ring, Windows
 
 MOST_METRICS, MOST_WITH_NORMS = 32, 512
 PURPOSES = ("init", "act", "sample", "update", "env", "round", "start", "resample", "restart")
+PURPOSES += ("carry", "train")
 Keys = Callable[[str], Array]
 """From a purpose to its key."""
 
@@ -54,6 +67,9 @@ class State(NamedTuple):
     learner: Any  # the method's own state
     carries: dict[str, Any]  # of each add-on
     replay: Replay | None
+
+    def moved(self, model: Any, learner: Any) -> "State":
+        return self._replace(policy=replace(self.policy, model=model), learner=learner)
 
 
 class Choice(NamedTuple):
@@ -96,16 +112,22 @@ class Engine:
         debug_nans: bool = False,
         find_judge: Callable[[Spec], Judge] | None = None,
     ) -> "Engine":
-        agent.check(spec)
+        agent.check(shown_by(addons, spec))
         plan = agent.schedule(lanes)
         for addon in addons:
             addon.check(spec, plan, addons)
+            addon.suit(agent, plan)
         judge = find_judge(spec) if find_judge and any(a.needs_goals for a in addons) else None
         return cls(agent, addons, spec, lanes, float(steps), plan, debug_nans, judge)
 
     @property
     def steps_per_iteration(self) -> int:
         return self.schedule.rollout * self.lanes
+
+    @property
+    def notes(self) -> Notes:
+        """In the order of their places among a trajectory's extras."""
+        return tuple(sorted(dict(note for addon in self.addons for note in addon.notes).items()))
 
     @property
     def ring(self) -> Ring | None:
@@ -128,14 +150,17 @@ class Engine:
             new_policy(self.agent, self.addons, self.spec, key_for(seeds, "init")), weights
         )
         learner = self.agent.start(policy.model, self.lanes, key_for(seeds, "start"))
-        state = State(policy, learner, self.first_carries(), None)
+        state = State(policy, learner, self.first_carries(seeds), None)
         if self.ring is None:
             return state
         replay = self.ring.init(self.blank_rollout(state), self.schedule.prioritized)
         return state._replace(replay=replay)
 
-    def first_carries(self) -> dict[str, Any]:
-        return {name: addon.init(self.spec, self.lanes)[1] for name, addon in self._by_name.items()}
+    def first_carries(self, seeds: Any) -> dict[str, Any]:
+        return {
+            name: addon.start(self.spec, self.lanes, key_for(seeds, "carry", place))
+            for place, (name, addon) in enumerate(self._by_name.items())
+        }
 
     def actor(self, state: State) -> PurePolicy:
         """The part of the state that acting needs."""
@@ -183,7 +208,10 @@ class Engine:
         clock: Clock,
         group: Any = 0,
     ) -> tuple[Choice, Array]:
-        """What to do and record, and the memory after this step. `round_key` lasts a rollout."""
+        """What to do and record, and the memory after this step. `round_key` lasts a rollout.
+
+        Its extras have room for the `notes`, which runners fill in after the step.
+        """
         memory, lanes = jnp.where(first[:, None], 0.0, memory), len(first)
         noise = {NOISE: draw_noise(key, round_key, first.shape)} if takes_noise(actor) else {}
         lane = jnp.arange(lanes) + lanes * group
@@ -191,6 +219,7 @@ class Engine:
         seen = actor.see(obs) | noise | {LANE: lane, RANK: rank}
         action, after, extras = self.agent.act(actor.model, seen, memory, key, clock)
         memory = memory[:, : memory.shape[1] - self.agent.noise_size(self.spec)]
+        extras = extras | {INFO + key: jnp.zeros((lanes, size)) for key, size in self.notes}
         return Choice(action, memory, extras if self.ring else extras | noise), after
 
     def learn(
@@ -206,40 +235,50 @@ class Engine:
         (state, rollout), clock = self.stored(state, rollout), self.clock(iteration)
         replay = state.replay
 
-        def update(index: Any, carry: tuple[Any, Any, Any, Tally]) -> tuple[Any, Any, Any, Tally]:
-            model, learner, priorities, tally = carry
+        def update(index: Any, carry: tuple[State, Any, Tally]) -> tuple[State, Any, Tally]:
+            state, priorities, tally = carry
             key = partial(key_for, seeds, iteration=iteration, index=index)
             batch, leaves = rollout, None
             if replay:
                 batch, leaves = self.sample(replay, priorities, key, index == 0, clock)
-            batch = self.as_seen(state.policy, spread(batch), key("sample"))
-            model, learner, metrics = self.agent.update(model, learner, batch, key("update"), clock)
+            state, metrics = self.updated(state, spread(batch), key, clock)
             if priorities:
                 exponent, _ = self.agent.priority_exponents(clock)
                 priorities = priorities.update(leaves, metrics[PRIORITY], exponent)
-            return model, learner, priorities, self.counted(tally, metrics)
+            return state, priorities, self.counted(tally, metrics)
 
         due = 1 if once else self._updates_due(iteration)
-        carry = state.policy.model, state.learner, replay and replay.priorities, tally
+        carry = state._replace(replay=None), replay and replay.priorities, tally
         # A loop of no rounds stays a loop under vmap, where a cond would run both its branches.
         carry = (
             update(0, carry) if isinstance(due, int) else jax.lax.fori_loop(0, due, update, carry)
         )
-        model, learner, priorities, tally = carry
+        state, priorities, tally = carry
         state = state._replace(replay=replay._replace(priorities=priorities) if replay else None)
         # Statistics move last, so that the method learned under the ones that it acted under.
-        return self.moved(self.noticed(state, rollout), model, learner, tally, clock)
+        state = self.noticed(state, rollout)
+        return state, self.gauged(state, tally, clock)
 
     def study(
         self, state: State, tally: Tally, batch: Trajectory, key: Keys, clock: Clock
     ) -> tuple[State, Tally, Array | None]:
         """One update, on a raw batch from a log or another process, and its new priorities."""
-        batch = self.as_seen(state.policy, batch, key("sample"))
-        model, learner, metrics = self.agent.update(
+        state, metrics = self.updated(state, batch, key, clock)
+        return state, self.gauged(state, self.counted(tally, metrics), clock), metrics.get(PRIORITY)
+
+    def updated(
+        self, state: State, raw: Trajectory, key: Keys, clock: Clock
+    ) -> tuple[State, Metrics]:
+        """After the add-ons, and then the method, have learned from one batch."""
+        batch, carries, metrics = self.as_seen(state.policy, raw, key("sample")), {}, {}
+        for place, (name, addon) in enumerate(self._by_name.items()):
+            own = raw._replace(reward=batch.reward), jax.random.fold_in(key("train"), place)
+            carries[name], reward, more = addon.train(state.carries[name], *own, clock)
+            batch, metrics = batch._replace(reward=reward), metrics | more
+        model, learner, more = self.agent.update(
             state.policy.model, state.learner, batch, key("update"), clock
         )
-        state, tally = self.moved(state, model, learner, self.counted(tally, metrics), clock)
-        return state, tally, metrics.get(PRIORITY)
+        return state.moved(model, learner)._replace(carries=carries), more | metrics
 
     def absorb(self, state: State, rollout: Trajectory) -> State:
         """All that `learn` does with experience, but for the method's updates."""
@@ -262,12 +301,12 @@ class Engine:
             )
         return state._replace(policy=replace(state.policy, stats=stats), carries=carries)
 
-    def moved(
-        self, state: State, model: Any, learner: Any, tally: Tally, clock: Clock
-    ) -> tuple[State, Tally]:
-        norms = layer_norms("weight", model) if self.agent.log_norms else {}
-        tally = tally._replace(gauges=self._slots("gauges", self.agent.gauges(clock) | norms))
-        return state._replace(policy=replace(state.policy, model=model), learner=learner), tally
+    def gauged(self, state: State, tally: Tally, clock: Clock) -> Tally:
+        gauges = self.agent.gauges(clock)
+        for name, addon in self._by_name.items():
+            gauges = gauges | addon.gauges(state.policy.model, state.carries[name], clock)
+        norms = layer_norms("weight", state.policy.model) if self.agent.log_norms else {}
+        return tally._replace(gauges=self._slots("gauges", gauges | norms))
 
     def as_seen(self, policy: PurePolicy, batch: Trajectory, key: Array) -> Trajectory:
         """A rollout is seen under the noise that it was acted under, and a replay under new."""

@@ -8,6 +8,7 @@ import numpy as np
 from jax.errors import JaxRuntimeError
 
 from canter.core.env import HostEnv
+from canter.core.infos import Notes
 from canter.core.interrupts import Interrupts
 from canter.core.policy import Policy
 from canter.core.seeds import derive_seed
@@ -21,8 +22,9 @@ from canter.runners.stepper import Stepper
 class Play:
     """Simulators, and what each group of them is `waiting` to act on."""
 
-    def __init__(self, envs: HostEnv, seed: int) -> None:
+    def __init__(self, envs: HostEnv, seed: int, notes: Notes) -> None:
         self.envs, self._seed, self.simulating = envs, seed, 0.0
+        envs.noting = notes
         self._reset(seed)
 
     def restart(self, iteration: int) -> None:
@@ -69,7 +71,7 @@ class HostRunner(Runner):
     ) -> None:
         self.engine, self._envs, self._interrupts = engine, envs, interrupts
         self._stepper = self._make_stepper(seed, device)
-        self.device, self._play = self._stepper.device, Play(envs, env_seed)
+        self.device, self._play = self._stepper.device, Play(envs, env_seed, engine.notes)
         self._learning = self._collecting = 0.0
 
     @property

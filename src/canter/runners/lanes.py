@@ -11,10 +11,11 @@ from jax import Array
 from canter.core.curves import Clock
 from canter.core.env import Env
 from canter.core.errors import CanterError, diverged
+from canter.core.infos import lacking, numbers_in
 from canter.core.keys import env_keys
 from canter.core.observations import BadValue, Observation
 from canter.core.policy import PurePolicy
-from canter.core.types import Trajectory
+from canter.core.types import INFO, Trajectory
 from canter.envs.batched import reset_all, reset_where, step_all
 from canter.envs.checks import NO_LEGAL_ACTION, blame
 from canter.ops.returns import running_sum
@@ -28,6 +29,7 @@ FAULTS = (
     "the reward is NaN or infinite",
     "the observation holds NaN, infinity or a choice outside its space",
     NO_LEGAL_ACTION,
+    "",  # info lacks what an add-on needs
 )
 
 
@@ -78,7 +80,12 @@ def collect(
         states, out = step_all(env, engine.spec, lanes.env, choice.action, step_keys)
         ended = out.terminated | out.truncated
         flags = out.terminated, out.truncated, lanes.first
-        row = Trajectory(lanes.obs, choice.action, out.reward, out.obs, *flags, *choice[1:])
+        extras = choice.extras | {
+            INFO + note[0]: numbers_in(out.info, (note,), (n,), jnp) for note in engine.notes
+        }
+        row = Trajectory(
+            lanes.obs, choice.action, out.reward, out.obs, *flags, choice.memory, extras
+        )
         states, obs = reset_where(
             env,
             ended,
@@ -135,13 +142,15 @@ def first_fault(engine: Engine, rollout: Trajectory) -> Array:
     bad_start = broken(rollout.obs)
     stuck = spec.stuck(rollout.obs) if spec.obs.masks else jnp.zeros(shape, bool)
     bad_action = ~jnp.isfinite(rollout.action.continuous).all(-1) & ~bad_start
+    noted = [rollout.extras[INFO + key] for key, _ in engine.notes]
     faults = [
         bad_action,
         ~jnp.isfinite(rollout.reward),
         bad_start | broken(rollout.next_obs),
         stuck,
+        *([~jnp.isfinite(jnp.concatenate(noted, -1)).all(-1)] if noted else []),
     ]
-    kind = jnp.select(faults, list(range(len(FAULTS))), -1).ravel()
+    kind = jnp.select(faults, list(range(len(faults))), -1).ravel()
     place = jnp.argmax(kind >= 0)
     return jnp.where(kind[place] < 0, -1, place * len(FAULTS) + kind[place]).astype(jnp.int32)
 
@@ -152,4 +161,6 @@ def fault_error(engine: Engine, iteration: int, fault: int) -> CanterError:
     time, lane, kind = np.unravel_index(fault, (rollout, lanes, len(FAULTS)))
     if not kind:
         return diverged(iteration * rollout * lanes)
+    if not FAULTS[kind]:
+        return lacking(engine.notes)
     return blame(BadValue(FAULTS[kind], int(lane)), iteration * rollout + int(time) + 1)

@@ -47,7 +47,9 @@ class OfflineRunner(Runner):
         self.engine, self._data, self._seed, self._interrupts = engine, data, seed, interrupts
         self.device, self._seeds = device_for(engine, device), seed_table(seed)
         self._pages = Pages(data, engine.schedule.batch, seed_words(seed, "pages"))
-        self._held_out = held_out.sample(VALIDATION_ROWS) if held_out else None
+        self._held_out = None
+        if held_out and engine.agent.has_policy:
+            self._held_out = held_out.sample(VALIDATION_ROWS)
         self._programs = {} if programs is None else programs
         self._tally, self._number = engine.empty_tally(), -1
         self._page: Any = None
@@ -61,7 +63,8 @@ class OfflineRunner(Runner):
         shapes, make = self._programs[kind]
         self._compile(shapes, kind)
         self.state = make.result()(self._seeds, weights)
-        if jax.tree.leaves(shapes.policy.stats) and not any("stats." in n for n in weights):
+        learning = [type(addon).__name__ for addon in engine.addons if addon.learns]
+        if learning and not any(f"stats.{name}." in n for name in learning for n in weights):
             alike = "absorb", engine.spec, repr(engine.agent)
             self._absorbing = self._programs.setdefault(alike, self._absorbing)
             absorb(self, self._data)

@@ -54,3 +54,5 @@ def require_replay(engine: Engine) -> None:
         raise SettingError(
             f"{name} learns from its own fresh steps, and not from a log. Use bc, iql or cql."
         )
+    for key, _ in engine.notes:
+        raise SettingError(f"An add-on needs {key!r} from info, which a log lacks. Leave it out.")

@@ -14,7 +14,6 @@ from canter.core.errors import SettingError
 from canter.core.interrupts import Interrupts
 from canter.core.trees import joined, rows_of
 from canter.envs.groups import Loose
-from canter.runners.backlog import Row
 from canter.runners.host import HostRunner
 from canter.runners.runner import CHUNK_SECONDS
 from canter.runners.stepper import Stepper
@@ -117,6 +116,5 @@ class ReadyRunner(HostRunner):
                 self._play.waiting[group],
                 (step.obs, step.first),
             )
-            flags = step.terminated, step.truncated, first
-            row = Row(obs, choice, step.reward, step.next_obs, *flags)
+            row = self._stepper.row_of(obs, choice, first, step)
             stretches.add(group, row, step, age, self._stepper.scores)

@@ -83,7 +83,7 @@ def test_two_learners_make_the_update_of_one_on_the_joined_batch(agent):
 
     def part(rollout, mean):
         with among(Peers(2, mean)):
-            state = start._replace(carries=half.first_carries())
+            state = start._replace(carries=half.first_carries(seed_table(0)))
             return half.learn(state, half.empty_tally(), rollout, seeds, np.int32(0))[0][:2]
 
     halves = jax.tree.map(lambda x: np.stack(np.split(x, 2, axis=1)), rollout)
@@ -102,7 +102,7 @@ def test_the_parameter_server_makes_the_update_of_a2c_from_gradients_alone():
     rollout, parcel = parcel_from(plain, server).content, parcel_from(actor, server)
     assert total_bytes(parcel) < total_bytes(start.policy) + 500 < total_bytes(rollout) / 10
 
-    learn, own = jax.jit(engine.learn), start._replace(carries=engine.first_carries())
+    learn, own = jax.jit(engine.learn), start._replace(carries=engine.first_carries(seed_table(0)))
     for at in (0, 1):  # within the warm-up, and after it
         server.hold(jax.tree.leaves(start))
         server.learn(at, parcel)

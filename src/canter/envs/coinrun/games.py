@@ -16,7 +16,8 @@ from canter.envs.coinrun import atlas, frames, maze, physics, platforms, standar
 from canter.envs.coinrun.frames import FRAME, GAUGE
 from canter.envs.coinrun.options import GameOptions
 from canter.envs.coinrun.physics import Body
-from canter.envs.coinrun.world import Level, Theme
+from canter.envs.coinrun.world import SIDE, Level, Theme, is_solid
+from canter.envs.labyrinth import depths
 
 LAST_COIN = 10.0  # each earlier one is worth 1
 ZOOM = 8  # of the picture for people
@@ -114,6 +115,12 @@ class CoinRunMaze(CoinRun):
     move = staticmethod(physics.walk)
     paints_velocity = False
     sight = 4
+
+    def step(self, state: State, action: Array, key: Array) -> tuple[State, Step]:
+        state, step = super().step(state, action, key)
+        tile = jnp.stack([state.body.y, state.body.x]).round().astype(int)
+        depth = depths(~is_solid(state.level.grid)[::-1], tile.at[0].set(SIDE - 1 - tile[0]))
+        return state, step._replace(info=step.info | {"depth": depth})
 
     def _scene(self, state: State, backgrounds: Any, zoom: int) -> Array:
         return frames.top_view(state.level, state.body, zoom)

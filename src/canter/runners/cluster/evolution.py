@@ -62,7 +62,9 @@ class Player(Actor):
             dealt = agent.dealt(
                 state.policy.model, state.learner, _own(self.task, self.index), lanes
             )
-            return jax.tree.leaves(state._replace(learner=dealt, carries=engine.first_carries()))
+            return jax.tree.leaves(
+                state._replace(learner=dealt, carries=engine.first_carries(self._seeds))
+            )
 
         def follow(leaves: Any, totals: Array, stats: Any, at: Array) -> Any:
             model, learner, _ = advanced(self.task, self.index, state := whole(leaves), totals, at)
@@ -107,7 +109,7 @@ class Selector(Learner):
 
         def stats_after(rollout: Trajectory, state: State, tape: Any) -> Any:
             with playing(tape):
-                state = state._replace(carries=engine.first_carries())
+                state = state._replace(carries=engine.first_carries(seeds))
                 return engine.noticed(state, rollout).policy.stats
 
         def notice(state: State, tally: Tally, _: Array, tape: Any) -> Any:
@@ -116,8 +118,8 @@ class Selector(Learner):
 
         def select(state: State, tally: Tally, _: Array, totals: Array, at: Array) -> Any:
             model, learner, metrics = advanced(self.task, 0, state, totals, at)
-            tally, clock = engine.counted(tally, metrics), engine.clock(at)
-            return *engine.moved(state, model, learner, tally, clock), state.policy.stats
+            state, tally = state.moved(model, learner), engine.counted(tally, metrics)
+            return state, engine.gauged(state, tally, engine.clock(at)), state.policy.stats
 
         require_taped(stats_after, blank, own, tape)
         self._notice = self.program(notice, tape) if tape else None

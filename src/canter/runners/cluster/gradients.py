@@ -4,7 +4,6 @@ Both run the method's own `update`. The actor keeps a tape of all that it pools.
 again from that tape, so the compiler drops everything but the step itself.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -37,7 +36,7 @@ def taped(
 class GradientActor(Actor):
     def compile_digest(self) -> list[int]:
         engine, shapes, self._seeds = self.engine, self.shapes, seed_table(self.seed)
-        self._carries = engine.first_carries()
+        self._carries = engine.first_carries(self._seeds)
         rest = self._carries, engine.blank_rollout(shapes), self._seeds, np.int32(0)
         self._read = read = read_by(lambda *args: taped(engine, *args), shapes, *rest)
 
@@ -61,7 +60,7 @@ class ParameterServer(Learner):
 
         def learned(rollout: Any, state: State, seeds: Array, tape: Any, at: Array) -> Any:
             with playing(tape):
-                state = state._replace(carries=engine.first_carries())
+                state = state._replace(carries=engine.first_carries(seeds))
                 state, tally = engine.learn(
                     state, engine.empty_tally(), rollout, seeds, at, once=True
                 )
@@ -73,7 +72,7 @@ class ParameterServer(Learner):
             old = state.policy.model, state.learner, tally.sums, tally.updates
             warm = partial(jnp.where, at >= engine.first_due)  # until then, only statistics learn
             model, learner, *counts = jax.tree.map(warm, new, old)
-            state = state._replace(policy=replace(policy, model=model), learner=learner)
+            state = state._replace(policy=policy).moved(model, learner)
             return state, Tally(counts[0], counts[1], gauges), None
 
         how = own, own.carries, blank, seeds, at

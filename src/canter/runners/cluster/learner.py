@@ -140,7 +140,7 @@ class Learner(Role):
 
     def _trace_init(self, weights: Arrays) -> Program:
         def init(seeds: Array, weights: Arrays) -> State:
-            carries = self._everyone.first_carries()
+            carries = self._everyone.first_carries(seeds)
             return self.engine.init(seeds, weights)._replace(carries=carries)
 
         return Program(init, self.device, self._seeds, weights)

@@ -16,7 +16,7 @@ from canter.envs.goals import judge_of
 from canter.runners.cluster.actor import Parcel, Streams
 from canter.runners.cluster.process import Bulky, Role
 from canter.runners.cluster.task import Task, own_device, shapes_of
-from canter.runners.engine import State, key_for, seed_table
+from canter.runners.engine import Engine, State, key_for, seed_table
 from canter.runners.runner import Arrays, require_fit, require_room, trimmed
 
 
@@ -51,10 +51,12 @@ class Shard(Role):
 
     def prepare(self) -> None:
         engine, device, whole = self._engine, self._device, shapes_of(self._engine)
-        self._shapes = shapes = _kept(whole)
+        self._shapes = shapes = _kept(engine, whole)
         rings: Any = [shapes.replay] * len(self._actors)
         require_room(engine, shapes._replace(replay=rings), device)
-        blank = Program(lambda seeds: _kept(engine.init(seeds, {})), device, self._seeds).compile()
+        blank = Program(
+            lambda seeds: _kept(engine, engine.init(seeds, {})), device, self._seeds
+        ).compile()
         rollout, at = engine.blank_rollout(whole), np.int32(0)
         first = np.zeros(rollout.reward.shape, np.float32)
         storing = Program(self._stored, device, shapes, rollout, first, at, donate=0).compile()
@@ -170,5 +172,7 @@ class Shard(Role):
         return batch, jnp.stack(ring.place_of(replay, leaves))
 
 
-def _kept(state: Any) -> State:
-    return state._replace(policy=None, learner=None)
+def _kept(engine: Engine, state: Any) -> State:
+    recording = {type(addon).__name__ for addon in engine.addons if addon.records}
+    carries = {name: x if name in recording else () for name, x in state.carries.items()}
+    return state._replace(policy=None, learner=None, carries=carries)

@@ -75,7 +75,7 @@ class FusedSource:
 class HostSource:
     def __init__(self, engine: Engine, envs: HostEnv, seed: int, device: Any) -> None:
         self._chooser = Chooser(engine, seed, device, Interrupts(), envs.groups)
-        self._play, self.drain = Play(envs, seed), self._chooser.scores.drain
+        self._play, self.drain = Play(envs, seed, engine.notes), self._chooser.scores.drain
 
     @property
     def restarts(self) -> int:

@@ -1,0 +1,1 @@
+"""Trained models of the world: scoring and drawing them, and playing in one."""
