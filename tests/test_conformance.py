@@ -48,14 +48,21 @@ OWN = {
     "acktr": {"learning_rate": canter.Linear(0.25, 0), "max_kl": 0.01},
     "es": EVOLVING | {"learning_rate": canter.Linear(0.1, 0)},
     "ga": EVOLVING,
+    "gcg": {"horizon": 2, "cell_size": 16},
+    "mbpo": {"model_hidden": (32,), "model_learning_rate": 5e-3, "model_warmup": 100},
     "trpo": {"max_kl": 0.03},
 }
 # These take one gradient step, or none, where the others take several.
 LONGER = {"reinforce": 2, "a2c": 3, "a3c": 3, "impala": 3, "acktr": 2, "es": 6, "ga": 6}
 
 
+def remembers(kind):
+    return "memory" in kind.hints() and kind is not canter.MBPO  # which refuses it
+
+
 def small(name, **changes):
     kind, settings = METHODS[name], SMALL | OWN.get(name, {}) | changes
+    settings |= {} if remembers(kind) else {"memory": None}
     return kind(**{key: x for key, x in settings.items() if key in kind.hints()})
 
 
@@ -74,8 +81,9 @@ def has_critic(name):
     return type(model).value is not canter.Model.value
 
 
-REMEMBERING = [name for name, kind in METHODS.items() if "memory" in kind.hints()]
-VALUING = [name for name in REMEMBERING if has_critic(name)]  # a bandit has no later steps to value
+REMEMBERING = [name for name, kind in METHODS.items() if remembers(kind)]
+# A bandit has no later steps to value.
+VALUING = [name for name in METHODS if name != "linucb" and has_critic(name)]
 
 
 def over(names, native="", gymnasium=None):

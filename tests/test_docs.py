@@ -56,6 +56,7 @@ def test_each_method_has_a_page_that_covers_its_settings(name):
         "td3bc": ["td3bc", "td3"],
         "rainbow": ["rainbow", "dqn"],
         "apex": ["apex", "dqn"],
+        "mbpo": ["mbpo", "sac"],
         "a3c": ["a3c", "a2c"],
     }.get(name, [name])
     files = [ROOT / "docs/methods.md", *(ROOT / f"docs/methods/{page}.md" for page in pages)]

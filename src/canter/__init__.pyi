@@ -34,11 +34,13 @@ from canter.agents.dqn import ApeX as ApeX
 from canter.agents.dqn import Rainbow as Rainbow
 from canter.agents.es import ES as ES
 from canter.agents.ga import GA as GA
+from canter.agents.gcg import GCG as GCG
 from canter.agents.impala import IMPALA as IMPALA
 from canter.agents.iql import IQL as IQL
 from canter.agents.linucb import LinUCB as LinUCB
 from canter.agents.logged import OfflineAgent as OfflineAgent
 from canter.agents.marwil import MARWIL as MARWIL
+from canter.agents.mbpo import MBPO as MBPO
 from canter.agents.neural import NeuralAgent as NeuralAgent
 from canter.agents.next_frame import NextFrame as NextFrame
 from canter.agents.population import Population as Population

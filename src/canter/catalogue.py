@@ -27,10 +27,12 @@ from canter.agents.cql import CQL
 from canter.agents.dqn import DQN, ApeX, Rainbow
 from canter.agents.es import ES
 from canter.agents.ga import GA
+from canter.agents.gcg import GCG
 from canter.agents.impala import IMPALA
 from canter.agents.iql import IQL
 from canter.agents.linucb import LinUCB
 from canter.agents.marwil import MARWIL
+from canter.agents.mbpo import MBPO
 from canter.agents.next_frame import NextFrame
 from canter.agents.ppo import PPO
 from canter.agents.pqn import PQN
@@ -60,6 +62,8 @@ METHODS: dict[str, type[Agent]] = {
     "pqn": PQN,
     "td3": TD3,
     "ddpg": DDPG,
+    "mbpo": MBPO,
+    "gcg": GCG,
     "es": ES,
     "ga": GA,
     "linucb": LinUCB,

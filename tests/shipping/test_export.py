@@ -28,6 +28,7 @@ from canter.shipping.graph import Graph
 from canter.shipping.lowering import Lowering
 from tests.conftest import ROOT
 from tests.spy import train
+from tests.test_conformance import remembers
 
 NUMBERS, CAMERA = Box(-3, 3, (4,)), Box(0, 255, (37, 40, 3), np.uint8)
 MASKED = Dict(x=NUMBERS, action_mask=MultiBinary(5))
@@ -91,9 +92,7 @@ def one_for_each_model(methods):
 
 
 @pytest.mark.parametrize("memory", [pytest.param("gru", marks=pytest.mark.quick), "lstm"])
-@pytest.mark.parametrize(
-    "method", one_for_each_model(m for m in METHODS.values() if "memory" in m.hints())
-)
+@pytest.mark.parametrize("method", one_for_each_model(m for m in METHODS.values() if remembers(m)))
 def test_fifty_steps_with_memory_and_a_reset(method, memory):
     agent = method(memory=memory, memory_size=8, hidden=(16,))
     policy = policy_of(agent, NUMBERS, fitting_actions(method), [canter.NormalizeObs(clip=2)])

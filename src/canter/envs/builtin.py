@@ -43,6 +43,7 @@ BUILTINS = {
     "CoinRunPlatforms-v0": Builtin("coinrun.games.CoinRunPlatforms", 1000),
     "CoinRunMaze-v0": Builtin("coinrun.games.CoinRunMaze", 500),
     "BitFlip-v0": Builtin("puzzles.BitFlip"),
+    "Driving-v0": Builtin("driving.Driving", 200),
     "MaxComponent-v0": Builtin("puzzles.MaxComponent", solved=0.84),
     "Chain-v0": Builtin("sparse.Chain", solved=0.9),
     "Maze-v0": Builtin("labyrinth.Maze", 256, 0.9),

@@ -116,7 +116,9 @@ def _played(path: Path, spec: Spec, env: Any, trust: bool, changes: dict[str, An
 def _stretches(steps: Trajectory) -> list[slice]:
     """A few runs of steps, spread evenly, each within one episode."""
     ends = np.append(np.flatnonzero(steps.first), count := len(steps.first))
-    room = np.minimum(ends[np.searchsorted(ends, np.arange(count), "right")] - np.arange(count), COLUMNS)
+    room = np.minimum(
+        ends[np.searchsorted(ends, np.arange(count), "right")] - np.arange(count), COLUMNS
+    )
     starts = np.flatnonzero(room == room.max())
     starts = np.unique(starts[np.linspace(0, len(starts), ROWS + 2, dtype=int)[1:-1]])
     return [slice(start, start + room.max()) for start in starts]
