@@ -85,26 +85,27 @@ class Cell(eqx.Module):
     """A gated cell in which an action scales and shifts the state's drive (Wu et al. 2016)."""
 
     from_action: Dense
-    from_state: Dense
+    gate: Dense  # apart from `new`: on a CPU, splitting one product makes a step far slower
+    new: Dense
     readout: Dense
 
     def __init__(self, codes: int, width: int, key: Array) -> None:
-        shapes = [(codes, 4 * width), (width, 2 * width), (width, 1)]
-        gains = [math.sqrt(width / 2), math.sqrt(2), 0.1]
-        self.from_action, self.from_state, self.readout = dense_layers(shapes, gains, key)
+        shapes = [(codes, 4 * width), (width, width), (width, width), (width, 1)]
+        gains = [math.sqrt(width / 2), 1.0, 1.0, 0.1]
+        self.from_action, self.gate, self.new, self.readout = dense_layers(shapes, gains, key)
 
     def __call__(self, state: Array, sequence: Array) -> Array:
         """A number after each step. The two broadcast, so that states can share candidates."""
 
-        def step(state: Array, driven: Array) -> tuple[Array, Array]:
-            scale, shift = jnp.split(driven, 2, axis=-1)
-            gate, new = jnp.split(self.from_state(state) * (1 + scale) + shift, 2, axis=-1)
-            state += jax.nn.sigmoid(gate) * (jnp.tanh(new) - state)
+        def step(state: Array, driven: list[Array]) -> tuple[Array, Array]:
+            gate = jax.nn.sigmoid(self.gate(state) * (1 + driven[0]) + driven[1])
+            new = jnp.tanh(self.new(state) * (1 + driven[2]) + driven[3])
+            state += gate * (new - state)
             return state, self.readout(state)[..., 0]
 
         lead = jnp.broadcast_shapes(state.shape[:-1], sequence.shape[1:-1])
         state = jnp.broadcast_to(state, (*lead, state.shape[-1]))
-        return jax.lax.scan(step, state, self.from_action(sequence))[1]
+        return jax.lax.scan(step, state, jnp.split(self.from_action(sequence), 4, axis=-1))[1]
 
 
 class Planner(Model):
