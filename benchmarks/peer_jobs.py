@@ -53,6 +53,24 @@ def sb3_ppo() -> dict[str, float]:
     return steady_rate(model, 1024, 40 * 1024)
 
 
+def rlexplore(bonus: str) -> dict[str, float]:
+    import gymnasium
+    import torch
+    from rllte.agent import PPO
+    from rllte.env.utils import Gymnasium2Torch
+    from rllte.xplore import reward
+
+    torch.set_num_threads(1)
+    envs = gymnasium.vector.SyncVectorEnv([partial(gymnasium.make, "CartPole-v1")] * 8)
+    envs = Gymnasium2Torch(gymnasium.wrappers.RecordEpisodeStatistics(envs), "cpu")
+    agent = PPO(envs, hidden_dim=64)
+    agent.set(reward=getattr(reward, bonus)(envs))
+    agent.train(2048)
+    start, steps = time.perf_counter(), 40 * 1024
+    agent.train(steps, log_interval=100)
+    return {"steps_per_second": steps / (time.perf_counter() - start)}
+
+
 def twin(name: str) -> dict[str, float]:
     """Stable-Baselines3's or sb3-contrib's defaults, which twins.py repeats on canter's side."""
     import stable_baselines3 as sb3
