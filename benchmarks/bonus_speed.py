@@ -13,9 +13,8 @@ from typing import Any
 
 from speed import job, main, rates, summarise
 
-EQUAL = "ppo CartPole-v1 --preset no --backend gymnasium --num-envs 8 --rollout 128 --epochs 4"
-EQUAL += " --minibatches 4 --hidden 64,64 --steps 300000"
-SIZES = "size=128,width=256"
+EQUAL = "ppo CartPole-v1 --preset no --backend gymnasium --num-envs 4 --rollout 128 --epochs 4"
+EQUAL += " --minibatches 4 --hidden 64,64 --steps 200000"
 BONUSES = {
     "CartPole-v1": ["rnd", "forward", "disagreement", "vdm", "ex2"],
     "CoinRun-v0": ["rnd", "forward", "ficm"],
@@ -30,6 +29,7 @@ def networks_alone(bonus: Any, spec: Any) -> float:
     import optax
 
     from canter.addons.bonus import Steps
+    from canter.core.device import Program
     from canter.nets.features import action_vector
 
     key, size, adam = jax.random.key(0), LANES * ROLLOUT, optax.flatten(optax.adam(1e-3))
@@ -43,7 +43,6 @@ def networks_alone(bonus: Any, spec: Any) -> float:
         change, state = adam.update(jax.grad(loss)(carry[0], steps), carry[1])
         return (optax.apply_updates(carry[0], change), state), None
 
-    @jax.jit
     def work(features: Any, carry: Any, kept: Any, obs: Any, after: Any, action: Any) -> Any:
         codes, (model, critic) = (features(obs), features(after)), carry[0]
         steps = Steps(obs, after, *codes, action, action_vector(spec, action))
@@ -55,9 +54,10 @@ def networks_alone(bonus: Any, spec: Any) -> float:
 
     given = own.features, (own.networks, adam.init(own.networks)), kept
     given, times = jax.device_put((*given, spec.obs.zeros(size), spec.obs.zeros(size), action)), []
+    compiled = Program(work, jax.devices()[0], *given).compile().result()
     while len(times) < 4 or sum(times[1:]) < 2:
         start = time.perf_counter()
-        jax.block_until_ready(work(*given))
+        jax.block_until_ready(compiled(*given))
         times.append(time.perf_counter() - start)
     return statistics.mean(times[1:])
 
@@ -88,8 +88,10 @@ def cost(env: str, _: Path, pairs: int) -> None:
 
 
 ROWS = {
-    "rnd": rates(f"{EQUAL} --with rnd({SIZES})", "rlexplore RND"),
-    "forward": rates(f"{EQUAL} --with forward(features=inverse,{SIZES})", "rlexplore ICM"),
+    "rnd": rates(f"{EQUAL} --with rnd(size=128,width=128)", "rlexplore RND"),
+    "forward": rates(
+        f"{EQUAL} --with forward(features=inverse,size=128,width=256)", "rlexplore ICM"
+    ),
     "cost": partial(cost, "CartPole-v1"),
     "cost-pixels": partial(cost, "CoinRun-v0"),
 }

@@ -47,7 +47,9 @@ def sparse(names: str = f"none,{ON_NUMBERS}", tasks: str = SPARSE, method: str =
                 for run in runs(method, task, **how)
             ]
             wins, steps = np.transpose(found).tolist()
-            print(f"{task}, {name}: {sum(x >= 0.9 for x in wins)} solved; {wins}; {steps}", flush=True)
+            print(
+                f"{task}, {name}: {sum(x >= 0.9 for x in wins)} solved; {wins}; {steps}", flush=True
+            )
 
 
 def rooms(name: str, maze: dict[str, Any], steps: int) -> list[float]:

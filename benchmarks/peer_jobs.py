@@ -61,9 +61,9 @@ def rlexplore(bonus: str) -> dict[str, float]:
     from rllte.xplore import reward
 
     torch.set_num_threads(1)
-    envs = gymnasium.vector.SyncVectorEnv([partial(gymnasium.make, "CartPole-v1")] * 8)
+    envs = gymnasium.vector.SyncVectorEnv([partial(gymnasium.make, "CartPole-v1")] * 4)
     envs = Gymnasium2Torch(gymnasium.wrappers.RecordEpisodeStatistics(envs), "cpu")
-    agent = PPO(envs, hidden_dim=64)
+    agent = PPO(envs, hidden_dim=64, batch_size=128)
     agent.set(reward=getattr(reward, bonus)(envs))
     agent.train(2048)
     start, steps = time.perf_counter(), 40 * 1024

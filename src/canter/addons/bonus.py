@@ -10,7 +10,7 @@ from jax import Array
 from canter.addons.visits import Visits
 from canter.core.actions import Action
 from canter.core.agent import Model
-from canter.core.curves import Clock
+from canter.core.curves import Clock, Piecewise
 from canter.core.errors import SettingError
 from canter.core.observations import Observation
 from canter.core.settings import FIXED, Count, Positive, Scheduled, Share, Weight
@@ -30,6 +30,8 @@ LEAST_MINIBATCH = 256
 SCALE_MEMORY = 8192  # steps; errors fall a thousandfold, and an older scale would mute them
 LONGEST_SUM = 512
 CRITIC_LAMBDA = 0.95
+# A scaled bonus never dies away, and would go on drawing the last policy off its best path.
+FADING = Piecewise([0.6, 0.9], [0.1, 0.002])
 
 
 class Steps(NamedTuple):
@@ -64,7 +66,7 @@ class Bonus(Visits):
 
     whitens: ClassVar[bool] = True  # whether its model is given whitened observations
 
-    intrinsic_weight: Scheduled = 0.1
+    intrinsic_weight: Scheduled = FADING
     extrinsic_weight: Weight = 1.0
     entropy_weight: Weight = 0.06  # of unlikely actions, for methods that record their probability
     gamma: Share = 0.99  # of the bonus alone

@@ -16,7 +16,7 @@ from canter.core.settings import Natural, Settings
 from canter.envs.sparse import arrival
 
 MOVES = np.array([[-1, 0], [0, 1], [1, 0], [0, -1]])  # up, right, down and left
-TILE, FRAME = 2, 32  # pixels; a room and the wall beside it are two tiles
+FRAME = 16  # pixels; a room and the wall beside it are two
 CHANNELS = 4  # of the television
 GOAL, AGENT = (255, 40, 40), (255, 255, 255)
 
@@ -81,25 +81,20 @@ class Maze(Env):
     def render(self, state: Array) -> np.ndarray:
         tiles = self.tiles.copy()
         tiles[tuple(1 + 2 * np.asarray(state))] = AGENT
-        return _enlarged(tiles, max(512 // len(tiles), 1))
+        times = 512 // len(tiles)
+        return tiles.repeat(times, 0).repeat(times, 1)
 
     def keys(self) -> dict[str, Any]:
         return {key: action for action, key in enumerate(["up", "right", "down", "left"])}
 
     def _frame(self, room: Array) -> Array:
         """What lies around the agent, who is in the middle."""
-        picture = np.pad(_enlarged(self.tiles, TILE), [(FRAME // 2,) * 2] * 2 + [(0, 0)])
-        corner = TILE * (1 + 2 * room) + TILE // 2
-        frame = jax.lax.dynamic_slice(picture, (*corner, jnp.int32(0)), (FRAME, FRAME, 3))
-        middle = slice((FRAME - TILE) // 2, (FRAME + TILE) // 2)
-        return frame.at[middle, middle].set(np.array(AGENT, np.uint8))
+        picture = np.pad(self.tiles, [(FRAME // 2,) * 2] * 2 + [(0, 0)])
+        frame = jax.lax.dynamic_slice(picture, (*(1 + 2 * room), jnp.int32(0)), (FRAME, FRAME, 3))
+        return frame.at[FRAME // 2, FRAME // 2].set(np.array(AGENT, np.uint8))
 
 
 def depths(free: Array, tile: Array, reach: int = 8) -> Array:
     """How many free tiles lie each of the four ways from one, up to `reach`."""
     along = jnp.clip(tile + np.arange(1, reach + 1)[:, None, None] * MOVES, 0, len(free) - 1)
     return jnp.cumprod(free[along[..., 0], along[..., 1]], 0, jnp.int32).sum(0)
-
-
-def _enlarged(tiles: np.ndarray, times: int) -> np.ndarray:
-    return tiles.repeat(times, 0).repeat(times, 1)

@@ -41,6 +41,8 @@ def fold(x: Array, side: int, whole: bool) -> Array:
 def convolve(x: Array, weight: Array, size: int, margin: int) -> Array:
     """A convolution of stride 1, with `margin` zeros around the input."""
     width = weight.shape[-1]
+    if min(x.shape[1:3]) < size:  # the CPU's fast kernels take no picture smaller than a window
+        x, size = windows(x, size, margin), 1
     if size == 1:
         rows = math.prod(x.shape[:-1])
         blocks = math.gcd(rows, max(rows // BLOCK, 1)) if tracing_for_cpu() else 1
