@@ -57,7 +57,7 @@ def rooms(name: str, maze: dict[str, Any], steps: int) -> list[float]:
     keys = {"count_keys": ("room",)} if maze.get("television") else {}
     method, addon = canter.DQN(warmup=steps + 1), canter.Visits(**keys)
     if name != "random":
-        method, addon = canter.PPO(), ADDONS[name](extrinsic_weight=0, **keys)
+        method, addon = canter.PPO(epochs=4), ADDONS[name](extrinsic_weight=0, **keys)
     how = {"steps": steps, "num_envs": 8, "addons": [addon], "env_kwargs": maze}
     return [run.metrics[-1]["visited"] for run in runs(method, "Maze-v0", **how)]
 
@@ -65,12 +65,12 @@ def rooms(name: str, maze: dict[str, Any], steps: int) -> list[float]:
 def coverage(names: str = f"random,{ON_NUMBERS},ficm") -> None:
     for name in names.split(","):
         view = "pixels" if name == "ficm" else "room"
-        show(name, rooms(name, LARGE | {"view": view}, 200_000))
+        show(name, rooms(name, LARGE | {"view": view}, 300_000))
 
 
 def noise(names: str = "random,forward,disagreement") -> None:
     for name in names.split(","):
-        show(name, rooms(name, LARGE | {"television": True}, 200_000))
+        show(name, rooms(name, LARGE | {"television": True}, 300_000))
 
 
 def depth() -> None:

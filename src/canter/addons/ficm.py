@@ -10,6 +10,7 @@ from canter.addons.bonus import Bonus, Steps
 from canter.core.agent import Addon
 from canter.core.errors import SettingError
 from canter.core.observations import Observation
+from canter.core.settings import Count, Weight
 from canter.core.spec import Spec
 from canter.core.types import Schedule
 from canter.nets.features import Sight
@@ -36,6 +37,9 @@ class FICM(Bonus):
     """
 
     whitens: ClassVar[bool] = False  # the mean picture would not move with the scene
+
+    epochs: Count = 2
+    entropy_weight: Weight = 0.15  # some motion is always hard to follow, and would hold a policy
 
     def check(self, spec: Spec, schedule: Schedule, addons: tuple[Addon, ...]) -> None:
         super().check(spec, schedule, addons)
