@@ -33,7 +33,7 @@ def networks_alone(bonus: Any, spec: Any) -> float:
     from canter.nets.features import action_vector
 
     key, size, adam = jax.random.key(0), LANES * ROLLOUT, optax.flatten(optax.adam(1e-3))
-    own, action = bonus.start(spec, LANES, key)["curiosity"], spec.actions.zeros(size)
+    own, action = bonus.first_carry(spec, LANES, key)["curiosity"], spec.actions.zeros(size)
     kept = jax.tree.map(jnp.ones_like, own.kept)
 
     def loss(networks: Any, steps: Steps) -> Any:
@@ -63,7 +63,7 @@ def networks_alone(bonus: Any, spec: Any) -> float:
 
 
 def added(env: str, name: str) -> dict[str, float]:
-    """What a bonus adds to each round of a fused run, whose method is small, to add little noise."""
+    """What a bonus adds to each round of a fused run, of a method that itself costs little."""
     import canter
     from canter.catalogue import ADDONS
 

@@ -37,19 +37,17 @@ def first_step(run: canter.Run, metric: str, level: float) -> float:
     return next((row["steps"] for row in run.metrics if row.get(metric, -np.inf) >= level), np.inf)
 
 
-def sparse(names: str = f"none,{ON_NUMBERS}", tasks: str = SPARSE, method: str = "ppo") -> None:
-    """The last policy's share of 100 greedy episodes won, and when training first won 90%."""
+def sparse(names: str = f"none,{ON_NUMBERS}", tasks: str = SPARSE) -> None:
+    """The last policy's wins in 100 episodes, and when training first won 90 of 100."""
     for task in tasks.split(","):
         for name in names.split(","):
-            how = {"steps": 1_000_000, "addons": [name] * (name != "none")}
-            found = [
-                (canter.evaluate(run.policy, task, 100).mean, first_step(run, "return_mean", 0.9))
-                for run in runs(method, task, **how)
-            ]
-            wins, steps = np.transpose(found).tolist()
-            print(
-                f"{task}, {name}: {sum(x >= 0.9 for x in wins)} solved; {wins}; {steps}", flush=True
-            )
+            found: dict[str, list[float]] = {"sampled": [], "greedy": [], "steps": []}
+            for run in runs("ppo", task, steps=1_000_000, addons=[name] * (name != "none")):
+                for way in ("sampled", "greedy"):
+                    score = canter.evaluate(run.policy, task, 100, deterministic=way == "greedy")
+                    found[way].append(round(100 * score.mean))
+                found["steps"].append(first_step(run, "return_mean", 0.9))
+            print(f"{task}, {name}: {found}", flush=True)
 
 
 def rooms(name: str, maze: dict[str, Any], steps: int) -> list[float]:

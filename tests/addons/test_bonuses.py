@@ -42,12 +42,14 @@ def paid_after_training(addon, spec, usual, probe, updates):
     """The reward of each step of `probe`, after learning from batches made by `usual(key)`."""
 
     def learn(carry, key):
-        return addon.train(carry, usual(key), key, CLOCK)[0], None
+        return addon.learn_from(carry, usual(key), key, CLOCK)[0], None
 
     @jax.jit
     def run(key):
-        carry = jax.lax.scan(learn, addon.start(spec, 1, key), jax.random.split(key, updates))[0]
-        return addon.train(carry, probe, key, CLOCK)[1]
+        carry = jax.lax.scan(
+            learn, addon.first_carry(spec, 1, key), jax.random.split(key, updates)
+        )[0]
+        return addon.learn_from(carry, probe, key, CLOCK)[1]
 
     return np.asarray(run(jax.random.key(0)))
 

@@ -31,7 +31,7 @@ SCALE_MEMORY = 8192  # steps; errors fall a thousandfold, and an older scale wou
 LONGEST_SUM = 512
 CRITIC_LAMBDA = 0.95
 # A scaled bonus never dies away, and would go on drawing the last policy off its best path.
-FADING = Piecewise([0.6, 0.9], [0.1, 0.002])
+FADING = Piecewise((0.6, 0.85), (0.1, 0.0))
 
 
 class Steps(NamedTuple):
@@ -101,19 +101,25 @@ class Bonus(Visits):
     def sight(self, spec: Spec) -> Sight:
         return Sight(spec, fields_under(spec, self.keys), Design(self.encoder))
 
-    def start(self, spec: Spec, lanes: int, key: Array) -> Any:
+    def first_carry(self, spec: Spec, lanes: int, key: Array) -> Any:
         sight, keys = self.sight(spec), jax.random.split(key, 3)
         features = RandomFeatures(sight, self.size, self.sharpness, keys[0])
         networks = self.model(sight, keys[1]), MLP([self.size, 64, 1], "relu", 0.01, keys[2])
         rest = self.descent.init(networks), self.first_kept(), Moments.empty(), jnp.zeros(self.size)
         own = Curiosity(sight, Whitening.of(sight.fields), features, networks, *rest)
-        return super().start(spec, lanes, key) | {"curiosity": own}
+        return super().first_carry(spec, lanes, key) | {"curiosity": own}
+
+    @property
+    def weight(self) -> Scheduled:
+        """With no true reward there is nothing to fade into."""
+        alone = self.intrinsic_weight == FADING and not self.extrinsic_weight
+        return FADING.values[0] if alone else self.intrinsic_weight
 
     @property
     def descent(self) -> Optimizer:
         return Optimizer("adam", self.learning_rate)
 
-    def train(
+    def learn_from(
         self, carry: Any, batch: Trajectory, key: Array, clock: Clock
     ) -> tuple[Any, Array, Metrics]:
         own, keys = carry["curiosity"], jax.random.split(key, 3)
@@ -145,7 +151,7 @@ class Bonus(Visits):
         if "log_prob" in batch.extras:  # a policy that is certain finds nothing new to be paid for
             log_prob = batch.extras["log_prob"]
             paid -= self.entropy_weight * (log_prob - pooled(log_prob.mean()))
-        reward = self.extrinsic_weight * batch.reward + clock.read(self.intrinsic_weight) * paid
+        reward = self.extrinsic_weight * batch.reward + clock.read(self.weight) * paid
         name = type(self).__name__.lower()
         logged = {f"{name}_surprise": surprise, f"{name}_loss": metrics["loss"]}
         return carry | {"curiosity": own}, reward, logged
@@ -182,8 +188,10 @@ class Bonus(Visits):
         self, own: Curiosity, loss: Any, rows: Any, key: Array, clock: Clock
     ) -> tuple[Any, Any, Metrics]:
         def step(carry: Any, rows: Any, key: Array) -> tuple[Any, Metrics]:
-            *carry, metrics = self.descent.step(lambda x: loss(x, rows, key), *carry, clock)
-            return carry, metrics
+            *moved, metrics = self.descent.step(
+                lambda x: loss(x, rows, key), carry[0], carry[1], clock
+            )
+            return moved, metrics
 
         size, carry = len(rows[1]), [own.networks, own.optimizer]
         count = max(min(self.minibatches, size // LEAST_MINIBATCH), 1)
@@ -198,7 +206,7 @@ class Bonus(Visits):
         return carry[0], carry[1], metrics
 
     def gauges(self, model: Model, carry: Any, clock: Clock) -> Metrics:
-        weight = {"intrinsic_weight": clock.read(self.intrinsic_weight)}
+        weight = {"intrinsic_weight": clock.read(self.weight)}
         return super().gauges(model, carry, clock) | weight
 
     def raw_value(self, stats: Any, value: Array) -> Array:

@@ -33,7 +33,7 @@ class Encoded(Addon):
         if any(isinstance(addon, ImageAddon) for addon in addons):
             raise SettingError("With encoded, the method sees no image to change. Use one of them.")
 
-    def shown(self, spec: Spec) -> Spec:
+    def seen_spec(self, spec: Spec) -> Spec:
         def changed(space: Space, path: Path) -> Space:
             if isinstance(space, Dict):
                 return Dict([(key, changed(x, (*path, key))) for key, x in space.spaces.items()])

@@ -58,10 +58,10 @@ class Predict(Addon):
     weight: Weight = 1.0
 
     @property
-    def notes(self) -> Notes:
+    def needs_info(self) -> Notes:
         return ((self.key, self.size),)
 
-    def suit(self, agent: Agent, schedule: Schedule) -> None:
+    def check_agent(self, agent: Agent, schedule: Schedule) -> None:
         if agent.natural or isinstance(agent, Evolving):
             raise SettingError(
                 f"predict adds a term to a loss, and {type(agent).__name__}'s policy does not "
@@ -76,7 +76,7 @@ class Predict(Addon):
             if not _is_network(network):
                 return network
             guess = MLP([network.size, self.width, self.size], "relu", 0.1, jax.random.key(0))
-            return Predicting(*vars(network).values(), guess, Tracked(jnp.ones(())))
+            return Predicting(**vars(network), guess=guess, error=Tracked(jnp.ones(())))
 
         if not _networks_of(model):
             raise SettingError("predict needs networks from NeuralAgent.build. Leave it out.")

@@ -62,18 +62,18 @@ class Visits(Addon):
         return True
 
     @property
-    def notes(self) -> Notes:
+    def needs_info(self) -> Notes:
         return ((self.count_info, 1),) if self.count_info else ()
 
-    def suit(self, agent: Agent, schedule: Schedule) -> None:
+    def check_agent(self, agent: Agent, schedule: Schedule) -> None:
         if schedule.sends_gradients or isinstance(agent, Evolving):
             raise SettingError(
                 f"{type(self).__name__} learns from all steps in one place, and "
                 f"{type(agent).__name__} keeps them apart. Use PPO, A2C or a replay method."
             )
 
-    def start(self, spec: Spec, lanes: int, key: Array) -> Any:
-        noted = tuple(Field(INFO + key, "number", (size,)) for key, size in self.notes)
+    def first_carry(self, spec: Spec, lanes: int, key: Array) -> Any:
+        noted = tuple(Field(INFO + key, "number", (size,)) for key, size in self.needs_info)
         return {"census": Census.empty(noted or fields_under(spec, self.count_keys))}
 
     def update(self, stats: Any, carry: Any, rollout: Trajectory, agent: Agent) -> tuple[Any, Any]:

@@ -179,20 +179,20 @@ class Addon(Settings):
     @property
     def needs_play(self) -> bool:
         """Whether it changes steps on their way into or out of a replay, which a log bypasses."""
-        return self.records or bool(self.notes) or type(self).resample is not Addon.resample
+        return self.records or bool(self.needs_info) or type(self).resample is not Addon.resample
 
     def check(self, spec: Spec, schedule: Schedule, addons: tuple["Addon", ...]) -> None:
         """Raise SettingError if it cannot work on this task, or with this method or add-ons."""
 
-    def suit(self, agent: Agent, schedule: Schedule) -> None:
+    def check_agent(self, agent: Agent, schedule: Schedule) -> None:
         """Raise SettingError if it cannot work with this kind of method."""
 
     @property
-    def notes(self) -> Notes:
+    def needs_info(self) -> Notes:
         """What it needs from each step's `info`. That comes in a trajectory's extras."""
         return ()
 
-    def shown(self, spec: Spec) -> Spec:
+    def seen_spec(self, spec: Spec) -> Spec:
         """The task as the method is to take it, if `see` changes the shape of observations."""
         return spec
 
@@ -200,7 +200,7 @@ class Addon(Settings):
         """The first statistics and carry."""
         return (), ()
 
-    def start(self, spec: Spec, lanes: int, key: Array) -> Any:
+    def first_carry(self, spec: Spec, lanes: int, key: Array) -> Any:
         """In place of the carry of `init`, for one that is random, such as networks of its own."""
         return self.init(spec, lanes)[1]
 
@@ -233,7 +233,7 @@ class Addon(Settings):
         """Change a batch, such as its rewards, just before the method learns from it."""
         return batch
 
-    def train(
+    def learn_from(
         self, carry: Any, batch: Trajectory, key: Array, clock: Clock
     ) -> tuple[Any, Array, Metrics]:
         """Learn from the batch that the method is about to: the next carry, the rewards that the

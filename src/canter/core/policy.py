@@ -67,7 +67,7 @@ class PurePolicy(eqx.Module):
 
 
 def shown_by(addons: tuple[Addon, ...], spec: Spec) -> Spec:
-    return reduce(lambda spec, addon: addon.shown(spec), addons, spec)
+    return reduce(lambda spec, addon: addon.seen_spec(spec), addons, spec)
 
 
 def new_policy(agent: Agent, addons: tuple[Addon, ...], spec: Spec, key: Array) -> PurePolicy:

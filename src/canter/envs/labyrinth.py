@@ -58,8 +58,8 @@ class Maze(Env):
         if self.options.view == "pixels":
             self.observation_space = Box(0, 255, (FRAME, FRAME, 3), np.uint8)
         if self.options.television:
-            parts = {"room": self.observation_space, "screen": Box(-1.0, 1.0, (CHANNELS,))}
-            self.observation_space = Dict(parts)
+            screen = Box(-1.0, 1.0, (CHANNELS,))
+            self.observation_space = Dict(room=self.observation_space, screen=screen)
 
     def reset(self, key: Array) -> tuple[Array, Any]:
         room = jnp.zeros(2, jnp.int32)

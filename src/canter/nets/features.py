@@ -100,7 +100,7 @@ class RandomFeatures(eqx.Module):
             for f in sight.fields
         )
         frequency = sharpness * np.geomspace(0.25, 1, size, dtype=np.float32) / math.sqrt(inputs)
-        weight = frequency * jax.random.normal(keys[1], (encoder.size, size))
+        weight = jax.random.normal(keys[1], (encoder.size, size)) * frequency
         self.waves = Dense(weight, jax.random.uniform(keys[2], (size,), maxval=2 * math.pi))
 
     def __call__(self, obs: Observation) -> Array:

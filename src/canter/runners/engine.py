@@ -41,8 +41,8 @@ from canter.ops.pooling import learners, spread
 from canter.replay.ring import Replay, Ring, Windows
 
 MOST_METRICS, MOST_WITH_NORMS = 32, 512
-PURPOSES = ("init", "act", "sample", "update", "env", "round", "start", "resample", "restart")
-PURPOSES += ("carry", "train")
+PURPOSES = ["init", "act", "sample", "update", "env", "round", "start", "resample", "restart"]
+PURPOSES += ["carry", "train"]
 Keys = Callable[[str], Array]
 """From a purpose to its key."""
 
@@ -116,7 +116,7 @@ class Engine:
         plan = agent.schedule(lanes)
         for addon in addons:
             addon.check(spec, plan, addons)
-            addon.suit(agent, plan)
+            addon.check_agent(agent, plan)
         judge = find_judge(spec) if find_judge and any(a.needs_goals for a in addons) else None
         return cls(agent, addons, spec, lanes, float(steps), plan, debug_nans, judge)
 
@@ -127,7 +127,9 @@ class Engine:
     @property
     def notes(self) -> Notes:
         """In the order of their places among a trajectory's extras."""
-        return tuple(sorted(dict(note for addon in self.addons for note in addon.notes).items()))
+        return tuple(
+            sorted(dict(note for addon in self.addons for note in addon.needs_info).items())
+        )
 
     @property
     def ring(self) -> Ring | None:
@@ -158,7 +160,7 @@ class Engine:
 
     def first_carries(self, seeds: Any) -> dict[str, Any]:
         return {
-            name: addon.start(self.spec, self.lanes, key_for(seeds, "carry", place))
+            name: addon.first_carry(self.spec, self.lanes, key_for(seeds, "carry", place))
             for place, (name, addon) in enumerate(self._by_name.items())
         }
 
@@ -270,10 +272,11 @@ class Engine:
         self, state: State, raw: Trajectory, key: Keys, clock: Clock
     ) -> tuple[State, Metrics]:
         """After the add-ons, and then the method, have learned from one batch."""
-        batch, carries, metrics = self.as_seen(state.policy, raw, key("sample")), {}, {}
+        batch, carries = self.as_seen(state.policy, raw, key("sample")), {}
+        metrics: Metrics = {}
         for place, (name, addon) in enumerate(self._by_name.items()):
             own = raw._replace(reward=batch.reward), jax.random.fold_in(key("train"), place)
-            carries[name], reward, more = addon.train(state.carries[name], *own, clock)
+            carries[name], reward, more = addon.learn_from(state.carries[name], *own, clock)
             batch, metrics = batch._replace(reward=reward), metrics | more
         model, learner, more = self.agent.update(
             state.policy.model, state.learner, batch, key("update"), clock

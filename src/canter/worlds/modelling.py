@@ -63,7 +63,8 @@ def model(kind: Any, env: Any = None, *, trust: bool = False, **settings: Any) -
     if isinstance(kind, WorldAgent) or (isinstance(kind, str) and plain_name(kind) in MODELS):
         if "seeds" in flatten(settings):
             raise SettingError("A model is trained on one seed at a time. Leave out seeds.")
-        path = api.train(kind, env, **({"eval_every": 0} if env else {}) | settings).path
+        unscored: dict[str, Any] = {"eval_every": 0} if env else {}
+        path = api.train(kind, env, **unscored | settings).path
         wrappers = {name: x for name, x in settings.items() if name == "wrappers"}
         return _judged(path, None if data else env, data, True, wrappers, held_out=True)
     if not (isinstance(kind, str | PathLike) and Folder(Path(kind)).is_run()):
