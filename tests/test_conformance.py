@@ -164,7 +164,6 @@ class Counting(Endless):
         return state, canter.Step(jnp.ones(2), self.matches(action, 1.0))
 
 
-@pytest.mark.quick
 @over(METHODS, "ppo dqn")
 def test_runners_and_trainer_agree(name):
     """On a task with no randomness of its own, all three take the same steps."""

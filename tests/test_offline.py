@@ -134,7 +134,6 @@ def test_held_out_episodes_are_never_learned_from():
     assert run.metrics[-1]["validation_accuracy"] == pytest.approx(0.5, abs=0.12)
 
 
-@pytest.mark.quick
 @over(OFFLINE, "iql")
 def test_a_resumed_run_on_a_paged_log_equals_the_unbroken_one(name):
     np.savez("log.npz", **detour(name == "td3bc"))

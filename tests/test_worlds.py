@@ -89,7 +89,7 @@ def test_a_vae_learns_from_a_recording_and_feeds_a_policy_that_stands_alone(caps
     borrowed = jax.tree.leaves(canter.load("vae").pure.model.vae.embedding)
     shutil.rmtree("vae")
     policy = canter.load(run.path)
-    assert all(map(np.array_equal, borrowed, jax.tree.leaves(policy.pure.stats)))
+    assert all(map(np.array_equal, borrowed, jax.tree.leaves(policy.pure.stats), strict=True))
     assert policy.parameters < 1000
     assert canter.evaluate(policy, Choosing()).mean > 0.9
     assert canter.export(policy, "policy.onnx")["largest_difference"] < 1e-4

@@ -25,7 +25,7 @@ from canter.progress import Progress
 from canter.run import Interrupted, Report, Run, Runs
 from canter.wiring import log_of
 
-Reports = Generator[Callable[[], Report], None, None]
+Reports = Generator[Callable[[], Report]]
 
 
 class Job:

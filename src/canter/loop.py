@@ -54,7 +54,7 @@ class Loop:
     """
 
     _stopped: str | None
-    _examiners: "Examiners | None" = None
+    _examiners: Examiners | None = None
     _earlier: dict[str, Any]  # the manifest that this sitting goes on from
 
     def __init__(
@@ -77,7 +77,7 @@ class Loop:
         self._watch, self._writer = Stopwatch(), Background()
         self.runs: list[Run] = []
 
-    def reports(self) -> Generator[Callable[[], Report], None, None]:
+    def reports(self) -> Generator[Callable[[], Report]]:
         """Train to the end. However that ends, sound state is saved and `runs` is set."""
         require_dashboards(self.plan.options.tensorboard, self.plan.options.wandb)
         with ExitStack() as stack:

@@ -6,7 +6,6 @@ from scipy.stats import mannwhitneyu, trim_mean
 
 from canter.analysis.statistics import interquartile_mean, probability_of_beating
 
-pytestmark = pytest.mark.quick
 SCORES = st.lists(st.integers(-5, 5), min_size=1, max_size=12)
 
 

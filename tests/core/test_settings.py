@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 import canter
 from canter import DQN, PPO, Clock, Linear, Piecewise, Staircase
 
-pytestmark = pytest.mark.quick
-
 
 def test_an_unknown_setting_suggests_the_nearest():
     with pytest.raises(canter.SettingError, match="Did you mean 'learning_rate'"):

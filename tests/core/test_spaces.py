@@ -12,7 +12,6 @@ from canter.core.actions import Action, Actions
 from canter.core.observations import BadValue, Observations
 from canter.core.spaces import space_from_json, space_to_json, unbatch
 
-pytestmark = pytest.mark.quick
 shapes = st.sampled_from([(), (1,), (3,), (2, 2)])
 
 

@@ -102,16 +102,6 @@ def test_envpool_resets_at_once_so_no_step_is_dropped_and_a_seed_repeats():
     np.testing.assert_array_equal(steps[-1].obs["obs"], again[-1].obs["obs"])
 
 
-@pytest.fixture
-def with_procgen():
-    try:
-        canter.make_envs("CoinrunEasy-v0").close()
-    except canter.SettingError as error:  # before Python 3.12, EnvPool needs the system's Qt 5
-        pytest.skip(str(error))
-
-
-@pytest.mark.quick
-@pytest.mark.usefixtures("with_procgen")
 def test_all_16_procgen_games_step():
     assert len(procgen.RANGES) == 16
     for game in procgen.RANGES:
@@ -119,8 +109,6 @@ def test_all_16_procgen_games_step():
             assert next(random_steps(envs, 1)).obs["obs"].shape == (1, 64, 64, 3)
 
 
-@pytest.mark.quick
-@pytest.mark.usefixtures("with_procgen")
 def test_procgen_is_scored_on_levels_apart_from_trainings_and_normalised():
     settings = {"env_kwargs": {"num_levels": 3, "start_level": 10}, "time_limit": 150}
     for split, seeds in (("train", range(10, 13)), ("test", range(2**30, 2**31))):

@@ -117,7 +117,6 @@ def line_of(text):
     return next(number for number, line in enumerate(lines, 1) if line.endswith(text))
 
 
-@pytest.mark.quick
 @fused_then_host
 def test_the_first_nan_is_traced_to_its_line(backend):
     place = rf"test_dashboards.py:{line_of('at 0 is NaN')}\b.* in taking a gradient"

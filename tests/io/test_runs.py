@@ -225,7 +225,6 @@ def test_a_newer_format_asks_for_an_upgrade(monkeypatch):
         canter.load(STORED / "1/ppo")
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("stored", sorted(STORED.glob("*/*/")), ids=lambda path: path.name)
 def test_runs_of_every_stored_format_open_whole(stored):
     """tests/io/store.py wrote these. They must never be written again."""

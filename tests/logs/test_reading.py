@@ -21,8 +21,6 @@ import canter
 from canter import DataError, read_log
 from canter.replay.dataset import OPEN
 
-pytestmark = pytest.mark.quick
-
 FRAMES = np.float32([[0.5, 1], [1.5, -2], [2.25, 3], [1234.5, 0.125]])
 EPISODE = {
     "obs": FRAMES[:3],

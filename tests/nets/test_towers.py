@@ -115,7 +115,6 @@ def test_pooling_is_the_same_on_the_cpu_and_elsewhere(shape, monkeypatch):
         np.testing.assert_allclose(mine, theirs, atol=1e-5)
 
 
-@pytest.mark.quick
 def test_convolutions_in_loops_are_rearranged_and_give_the_same_result():
     """A user's own, channels first, strided and grouped, with both of its gradients."""
     layer = eqx.nn.Conv2d(4, 6, (3, 2), stride=2, padding=1, groups=2, key=KEY)

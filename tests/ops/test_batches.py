@@ -12,8 +12,6 @@ from canter.ops.losses import clipped_surrogate
 from canter.ops.minibatches import into_sequences, minibatch_indices, permutations
 from canter.ops.statistics import Moments
 
-pytestmark = pytest.mark.quick
-
 
 @settings(max_examples=15)
 @given(st.integers(1, 3000))

@@ -10,7 +10,6 @@ from scipy import stats
 from canter.core.actions import Action, Actions
 from canter.ops.distributions import EpsilonGreedy, Hybrid, joint_index
 
-pytestmark = pytest.mark.quick
 KEY, N = jax.random.key(0), 20_000
 
 

@@ -6,8 +6,6 @@ import pytest
 import canter
 from canter.ops.gradient import FLAT_WEIGHTS, Optimizer
 
-pytestmark = pytest.mark.quick
-
 
 def descend(optimizer, steps=1, gradient=(3.0, -4.0), padding=0):
     model = {"w": jnp.ones(2), "idle": jnp.zeros(padding), "count": jnp.arange(2)}

@@ -8,7 +8,6 @@ from canter import Trajectory
 from canter.ops.losses import project
 from canter.ops.returns import gae, n_step, retrace, running_sum, v_trace
 
-pytestmark = pytest.mark.quick
 # How each step ends: it goes on, terminates, is truncated, does both, or is cut with no flag.
 endings = st.text(".TLBC", min_size=6, max_size=6)
 

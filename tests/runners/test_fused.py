@@ -133,7 +133,7 @@ def test_seeds_on_the_host_that_had_not_begun_resume_too():
 @pytest.mark.parametrize(
     ("agent", "settings"),
     [
-        pytest.param(canter.PPO(rollout=16, epochs=2, minibatches=4), {}, marks=pytest.mark.quick),
+        (canter.PPO(rollout=16, epochs=2, minibatches=4), {}),
         pytest.param(canter.PPO(rollout=16, memory="gru"), {"seeds": 2}, marks=pytest.mark.slow),
         pytest.param(canter.Rainbow(warmup=64, buffer_size=500), {}, marks=pytest.mark.slow),
         pytest.param(canter.TRPO(rollout=64, cg_steps=3), {}, marks=pytest.mark.slow),

@@ -91,7 +91,7 @@ def one_for_each_model(methods):
     return [pytest.param(m, marks=[pytest.mark.slow] * (m in slow)) for m in methods]
 
 
-@pytest.mark.parametrize("memory", [pytest.param("gru", marks=pytest.mark.quick), "lstm"])
+@pytest.mark.parametrize("memory", ["gru", "lstm"])
 @pytest.mark.parametrize("method", one_for_each_model(m for m in METHODS.values() if remembers(m)))
 def test_fifty_steps_with_memory_and_a_reset(method, memory):
     agent = method(memory=memory, memory_size=8, hidden=(16,))
@@ -218,7 +218,6 @@ class Attentive(eqx.Module):
         return last + embedding(jnp.argmax(image[0, :4, 0]))
 
 
-@pytest.mark.quick
 def test_a_users_network():
     policy = policy_of(canter.PPO(network=Attentive), Box(0, 255, (12, 12, 3), np.uint8), NUMBERS)
     assert_acts_alike(policy, [3], 1e-4)
@@ -264,7 +263,6 @@ OPERATIONS = {
 }
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_ordinary_operations(name):
     graph, function = Graph(), OPERATIONS[name]

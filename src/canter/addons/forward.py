@@ -79,7 +79,7 @@ class Inverse(Features):
         ends = np.cumsum(self.sizes, dtype=int)
         *logits, numbers = jnp.split(guessed, ends, axis=-1)
         *taken, actual = jnp.split(steps.action_vector, ends, axis=-1)
-        missed = sum(map(optax.softmax_cross_entropy, logits, taken))
+        missed = sum(map(optax.softmax_cross_entropy, logits, taken, strict=True))
         return jnp.mean(missed + jnp.square(numbers - actual).sum(-1))
 
 

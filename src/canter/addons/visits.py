@@ -30,10 +30,10 @@ class Census(eqx.Module):
     filled: Array
 
     @classmethod
-    def empty(cls, fields: tuple[Field, ...]) -> "Census":
+    def empty(cls, fields: tuple[Field, ...]) -> Census:
         return cls(fields, jnp.zeros(SLOTS, jnp.uint32), jnp.uint32(2**32 - 1), jnp.int32(0))
 
-    def add(self, hashes: Array) -> "Census":
+    def add(self, hashes: Array) -> Census:
         slots, room = hashes % SLOTS, self.stamp > len(hashes)
         stamp = jnp.where(room, self.stamp - jnp.arange(len(hashes), dtype=jnp.uint32), 0)
         stamps = self.stamps.at[slots].max(stamp)

@@ -61,16 +61,16 @@ class QModel(Model):
     def value(self, obs: Observation, memory: Array) -> Array:
         return self(obs, memory)[0].best_value()
 
-    def drawn(self, key: Array) -> "QModel":
+    def drawn(self, key: Array) -> QModel:
         """With one draw of a noisy head's weights."""
         if self.deviations is None:
             return self
         return self.with_head(with_factorised_noise(self.q.heads[0], self.deviations, key))
 
-    def with_head(self, head: MLP) -> "QModel":
+    def with_head(self, head: MLP) -> QModel:
         return replace(self, q=self.q.with_head(head))
 
-    def with_values_times(self, factor: Array) -> "QModel":
+    def with_values_times(self, factor: Array) -> QModel:
         return self.with_head(self.q.heads[0].times(factor))
 
 

@@ -78,7 +78,7 @@ class ActorCritic(Actor):
     def value(self, obs: Observation, memory: Array) -> Array:
         return self.judge(obs, memory)[1]
 
-    def with_values_times(self, factor: Array) -> "ActorCritic":
+    def with_values_times(self, factor: Array) -> ActorCritic:
         if isinstance(critic := self.critic, MLP):
             return replace(self, critic=critic.times(factor))
         return replace(self, critic=critic.with_head(critic.heads[0].times(factor)))

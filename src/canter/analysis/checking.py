@@ -35,7 +35,7 @@ def check_env(envs: HostEnv, steps: int) -> Findings:
         found.problems.append(f"The simulator failed {envs.restarts} times. See the lines above.")
     if outside := found.spec.obs.out_of_bounds(seen):
         found.problems.append(f"The environment leaves its bounds: {outside}. Widen the Box.")
-    if not all(map(np.array_equal, jax.tree.leaves(again), jax.tree.leaves(played))):
+    if not all(map(np.array_equal, jax.tree.leaves(again), jax.tree.leaves(played), strict=False)):
         found.notes.append(
             "The same seed and actions gave other results, so runs will not repeat. Call "
             "super().reset(seed=seed), and draw from self.np_random."

@@ -18,7 +18,7 @@ class Score:
     deterministic: bool  # whether actions were greedy
     successes: np.ndarray | None = None  # if the environment reports them
     protocol: Protocol = field(default_factory=Protocol)
-    train: "Score | None" = None
+    train: Score | None = None
     measures: dict[str, np.ndarray] = field(default_factory=dict)  # of each episode, by label
 
     @property

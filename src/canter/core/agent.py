@@ -24,7 +24,7 @@ class Distribution(Protocol):
 
     def sample(self, key: Array) -> Action: ...
 
-    def averaged(self) -> "Distribution":
+    def averaged(self) -> Distribution:
         """The mean over the first axis. Only add-ons with several `views` need it."""
 
 
@@ -181,7 +181,7 @@ class Addon(Settings):
         """Whether it changes steps on their way into or out of a replay, which a log bypasses."""
         return self.records or bool(self.needs_info) or type(self).resample is not Addon.resample
 
-    def check(self, spec: Spec, schedule: Schedule, addons: tuple["Addon", ...]) -> None:
+    def check(self, spec: Spec, schedule: Schedule, addons: tuple[Addon, ...]) -> None:
         """Raise SettingError if it cannot work on this task, or with this method or add-ons."""
 
     def check_agent(self, agent: Agent, schedule: Schedule) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import Jaxpr
 
 
 def channels_last(program: Any) -> Any:
@@ -23,9 +23,6 @@ def channels_last(program: Any) -> Any:
         equations = [_rearranged(equation) for equation in program.eqns]
         same = all(a is b for a, b in zip(equations, program.eqns, strict=True))
         return program if same else program.replace(eqns=equations)
-    if isinstance(program, ClosedJaxpr):
-        inner = channels_last(program.jaxpr)
-        return program if inner is program.jaxpr else ClosedJaxpr(inner, program.consts)
     return program
 
 

@@ -23,7 +23,7 @@ class Clock(NamedTuple):
     def steps_at(self, point: float) -> Array | float:
         return point * self.total if point <= 1 else point
 
-    def read(self, setting: "float | Curve") -> Array:
+    def read(self, setting: float | Curve) -> Array:
         """The value that a constant or a curve has now."""
         return setting(self) if isinstance(setting, Curve) else jnp.asarray(setting)
 

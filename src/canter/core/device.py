@@ -60,7 +60,7 @@ def choose_device(name: str, helps: Callable[[], bool]) -> Any:
     kind, _, index = name.lower().partition(":")
     try:
         return jax.devices(kind)[int(index or 0)]
-    except (RuntimeError, IndexError, ValueError):
+    except RuntimeError, IndexError, ValueError:
         found = sorted({f"{d.platform}:{d.id}" for d in [*jax.devices(), *jax.devices("cpu")]})
         raise SettingError(
             f"There is no device {name!r}. Choose from: auto, {', '.join(found)}. "
@@ -111,7 +111,7 @@ class Program:
             lambda info: jax.ShapeDtypeStruct(info.shape, info.dtype), self._traced.out_info
         )
 
-    def compile(self, optimise: bool = True, split_loops: bool = True) -> "Future[Any]":
+    def compile(self, optimise: bool = True, split_loops: bool = True) -> Future[Any]:
         """`split_loops` lets a CPU share each loop between its cores, which pays for long ones."""
         options: dict[str, Any] = CPU_OPTIONS if optimise else {"xla_backend_optimization_level": 0}
         if not split_loops:

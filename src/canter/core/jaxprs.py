@@ -11,11 +11,6 @@ from jax.extend.core import Literal, jaxprs_in_params
 CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
 
 
-def unclosed(program: Any) -> tuple[Any, list[Any]]:
-    """A jaxpr, and the values of its constants."""
-    return getattr(program, "jaxpr", program), list(getattr(program, "consts", ()))
-
-
 def callee(equation: Any) -> Any:
     """The program that an equation calls once, with its own arguments, or else None."""
     if equation.primitive.name not in CALLS:
@@ -30,7 +25,7 @@ def reader(values: dict[Any, Any]) -> Callable[[Sequence[Any]], list[Any]]:
 
 def scan_parts(equation: Any) -> tuple[int, int]:
     """How many of a scan's inputs are constant, and how many are carried. The rest are scanned."""
-    body = unclosed(equation.params["jaxpr"])[0]
+    body = equation.params["jaxpr"]
 
     def whole(outer: Any, inner: Any) -> int:
         return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
@@ -39,9 +34,8 @@ def scan_parts(equation: Any) -> tuple[int, int]:
     return whole(equation.invars, body.invars) - carried, carried
 
 
-def fingerprint(program: Any) -> tuple[Any, ...]:
+def fingerprint(jaxpr: Any) -> tuple[Any, ...]:
     """Equal only for programs that compute the same. Inner ones must be the very same objects."""
-    jaxpr, constants = unclosed(program)
     made = [*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
     places = {var: place for place, var in enumerate(made)}
 
@@ -53,12 +47,12 @@ def fingerprint(program: Any) -> tuple[Any, ...]:
         return [(x.aval, content(x.val) if isinstance(x, Literal) else places[x]) for x in atoms]
 
     steps = [(eqn.primitive, eqn.params, uses(eqn.invars)) for eqn in jaxpr.eqns]
-    return uses(jaxpr.invars), steps, uses(jaxpr.outvars), list(map(content, constants))
+    return uses(jaxpr.invars), steps, uses(jaxpr.outvars), list(map(content, jaxpr.consts))
 
 
 def is_jax_own(program: Any) -> bool:
     """JAX's own functions do not know which of a user's lines called them."""
-    return f"{jax.__path__[0]}/" in unclosed(program)[0].debug_info.func_src_info
+    return f"{jax.__path__[0]}/" in program.debug_info.func_src_info
 
 
 def name_of(equation: Any) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from canter.core.errors import Diverged
-from canter.core.jaxprs import callee, is_jax_own, name_of, reader, scan_parts, source_of, unclosed
+from canter.core.jaxprs import callee, is_jax_own, name_of, reader, scan_parts, source_of
 
 
 def watching(compiled: Any, program: Any, ignored: Sequence[int]) -> Callable[..., Any]:
@@ -36,13 +36,12 @@ def _badness(value: Any) -> int:
     return 2 if np.isnan(value).any() else 1
 
 
-def _follow(program: Any, args: Sequence[Any], output: int) -> int | None:
+def _follow(jaxpr: Any, args: Sequence[Any], output: int) -> int | None:
     """Raise at the source of an output. Or else return the argument that it came in by, if any."""
-    jaxpr, constants = unclosed(program)
     makers = {var: (eqn, place) for eqn in jaxpr.eqns for place, var in enumerate(eqn.outvars)}
     used = {x: None for eqn in jaxpr.eqns for x in eqn.invars if not isinstance(x, Literal)}
     every = jaxpr.replace(outvars=list(used), debug_info=jaxpr.debug_info.with_unknown_names())
-    read = reader(dict(zip(used, _function(ClosedJaxpr(every, constants))(*args), strict=True)))
+    read = reader(dict(zip(used, _function(ClosedJaxpr(every, jaxpr.consts))(*args), strict=True)))
     var = jaxpr.outvars[output]
     while not isinstance(var, Literal) and var in makers:
         equation, place = makers[var]

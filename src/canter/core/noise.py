@@ -39,12 +39,12 @@ class Dice(NamedTuple):
     training: bool  # otherwise these are the fixed views that a trained policy averages over
 
     @staticmethod
-    def of(obs: Observation) -> "Dice | None":
+    def of(obs: Observation) -> Dice | None:
         if NOISE in obs:
             return Dice(obs[NOISE][..., 0].ravel(), obs[NOISE][..., 1].ravel(), True)
         return Dice(obs[VIEW].ravel(), obs[VIEW].ravel(), False) if VIEW in obs else None
 
-    def salted(self, salt: int) -> "Dice":
+    def salted(self, salt: int) -> Dice:
         """Other dice, for another use."""
         return Dice(mix(salt, self.step), mix(salt, self.round), self.training)
 

@@ -173,7 +173,7 @@ class _Part:
     def is_in(self, raw: Any) -> bool:
         try:
             pick(raw, self.path)
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             return False
         return True
 

@@ -86,7 +86,7 @@ def coerce(name: str, value: Any, hint: Any) -> Any:
         return _convert(value, hint)
     except CanterError:
         raise
-    except (ValueError, TypeError, OverflowError):
+    except ValueError, TypeError, OverflowError:
         pass
     bare = get_args(hint)[0] if get_origin(hint) is Annotated else hint
     if get_origin(bare) is Literal and isinstance(value, str):
@@ -104,7 +104,7 @@ def _convert(value: Any, hint: Any) -> Any:
                 return _convert(value, option)
             except CanterError:
                 raise
-            except (ValueError, TypeError):
+            except ValueError, TypeError:
                 continue
         raise ValueError
     if origin is Callable and isinstance(value, str) and ":" in value:

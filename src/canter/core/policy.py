@@ -122,7 +122,7 @@ class Policy:
         """How many weights its networks have, a critic's included."""
         return count_weights(self.pure)
 
-    def on(self, device: Any) -> "Policy":
+    def on(self, device: Any) -> Policy:
         """A copy that acts on another device, which pays for large batches of images."""
         moved = copy.copy(self)
         moved._leaves = jax.device_put(self._leaves, device)

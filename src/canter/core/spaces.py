@@ -57,7 +57,7 @@ def unbatch(space: Space, batch: Any) -> list[Any]:
         columns = [unbatch(part, batch[key]) for key, part in space.spaces.items()]
         return [dict(zip(space.spaces, row, strict=True)) for row in zip(*columns, strict=True)]
     if isinstance(space, Tuple):
-        return list(zip(*map(unbatch, space.spaces, batch), strict=True))
+        return list(zip(*map(unbatch, space.spaces, batch, strict=True), strict=True))
     return [batch[row, ...] for row in range(len(batch))]
 
 

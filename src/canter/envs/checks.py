@@ -24,7 +24,7 @@ def blame(error: BadValue, step: int) -> EnvError:
 def checked_rewards(values: Any, lanes: int) -> np.ndarray:
     try:
         rewards = np.array(values, np.float64).reshape(lanes)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         if isinstance(values, list) and len(values) == lanes > 1:  # perhaps 0.0 beside [1.0]
             return np.concatenate([checked_rewards(value, 1) for value in values])
         found = " ".join(reprlib.repr(values).split())

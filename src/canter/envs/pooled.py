@@ -34,8 +34,6 @@ class EnvPool(Threaded):
             return self._make(seed=seeds, **self._settings)
         except TypeError as error:
             raise SettingError(f"Cannot make {self._name}: {error}. Check env_kwargs.") from None
-        except ImportError as error:
-            raise SettingError(f"Cannot make {self._name}: {error}") from None
 
     def _start(self, seed: int) -> tuple[Any, dict[str, Any]]:
         if seed != self._unused_seed:  # a pool takes its seeds only when it is made

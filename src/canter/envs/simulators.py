@@ -119,7 +119,7 @@ class Simulators:
             outcome = env.step(actions[index])
             try:
                 obs, reward, terminated, truncated, info = outcome
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 raise EnvError(
                     "The environment's step must return (obs, reward, terminated, truncated, "
                     f"info), but it returned {' '.join(reprlib.repr(outcome).split())}."
@@ -161,7 +161,7 @@ def _on_rows(method: Callable[..., Any], achieved: np.ndarray, desired: np.ndarr
     with suppress(Exception):  # a real fault is raised again below
         if np.shape(found := method(achieved, desired, infos)) == infos.shape:
             return np.asarray(found)
-    return np.reshape([*map(method, achieved, desired, infos)], len(infos))
+    return np.reshape([*map(method, achieved, desired, infos, strict=True)], len(infos))
 
 
 def _reset(env: gymnasium.Env, seed: int | None) -> Any:

@@ -102,7 +102,7 @@ class Worker:
             if not self._poll.poll(0):
                 raise EOFError
             ok, result = pickle.loads(self._pipe.recv_bytes())
-        except (EOFError, OSError):
+        except EOFError, OSError:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(GRACE)
             self._kill()
@@ -149,7 +149,7 @@ def serve() -> None:
             except Exception as error:
                 answer = pickle.dumps((False, failure(error)))
             pipe.send_bytes(answer)
-    except (EOFError, OSError):
+    except EOFError, OSError:
         pass
     finally:
         simulators.close()

@@ -71,7 +71,7 @@ class Folder:
     def is_run(self) -> bool:
         return self._settings.exists()
 
-    def members(self) -> list["Folder"]:
+    def members(self) -> list[Folder]:
         """This run, or the runs of its seeds."""
         if self.is_run():
             return [self]
@@ -138,7 +138,7 @@ class Folder:
                     if not all(map(math.isfinite, row.values())):
                         raise ValueError
                     rows.setdefault(row["steps"], {}).update(row)
-            except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+            except ValueError, TypeError, KeyError, AttributeError, OverflowError:
                 raise Damaged(self._metrics, f"line {number} is not a row of numbers") from None
         return list(rows.values())
 

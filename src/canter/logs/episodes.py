@@ -26,7 +26,7 @@ class Extent(NamedTuple):
     high: np.ndarray
     whole: bool
 
-    def merged(self, other: "Extent") -> "Extent":
+    def merged(self, other: Extent) -> Extent:
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         return Extent(low, high, self.whole and other.whole)
 
@@ -52,7 +52,7 @@ class Episodes:
         self._add(joined([waiting, beyond]))
 
     @classmethod
-    def of(cls, source: Source, memory: float) -> "Episodes":
+    def of(cls, source: Source, memory: float) -> Episodes:
         try:
             return cls(source, in_file_order(source, memory))
         except Unordered:

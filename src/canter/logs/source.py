@@ -56,7 +56,7 @@ def reading(label: str, kind: str) -> Iterator[None]:
     """Libraries raise errors of every type on a file that is cut off, or is not what it seems."""
     try:
         yield
-    except (CanterError, MemoryError):
+    except CanterError, MemoryError:
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:300] or type(error).__name__

@@ -45,7 +45,7 @@ class Separated(Table):
                 else regexp_matches(concat({", ".join(cells)}), '[^ \t]') end
             offset {self._above}
         )"""
-        self.prepare([*map(Column, names, cells)], mapping)
+        self.prepare([*map(Column, names, cells, strict=False)], mapping)
 
     def place(self, row: int) -> str:
         line, _ = next(islice(self._records(self._separator), self._above + row, None), (row, []))

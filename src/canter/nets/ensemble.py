@@ -40,7 +40,7 @@ class Ensemble(NamedTuple):
         events: int,
         descent: Optimizer,
         key: Array,
-    ) -> "Ensemble":
+    ) -> Ensemble:
         sizes = [inputs, *hidden, 2 * numbers + events]
         stack = jax.vmap(lambda key: MLP(sizes, "silu", 0.1, key))(jax.random.split(key, members))
         return cls(stack, Moments.empty((inputs,)), Moments.empty((numbers,)), descent.init(stack))
@@ -69,7 +69,7 @@ class Ensemble(NamedTuple):
 
     def fitted(
         self, inputs: Array, numbers: Array, events: Array, descent: Optimizer, clock: Clock
-    ) -> tuple["Ensemble", Metrics]:
+    ) -> tuple[Ensemble, Metrics]:
         """After one step up the likelihood of a batch."""
         scaled = self._replace(inputs=self.inputs.add(inputs), numbers=self.numbers.add(numbers))
         goal = _standard(numbers, scaled.numbers)

@@ -63,7 +63,7 @@ class Whitening(eqx.Module):
         measured = (field for field in fields if field.kind in ("number", "image"))
         return cls(fields, {field.name: Moments.empty(field.shape) for field in measured})
 
-    def add(self, obs: Observation) -> "Whitening":
+    def add(self, obs: Observation) -> Whitening:
         """After a flat batch."""
         moments = dict(self.moments)
         for field in (field for field in self.fields if field.name in moments):
@@ -92,7 +92,7 @@ class RandomFeatures(eqx.Module):
     encoder: Encoder
     waves: Dense
 
-    def __init__(self, sight: "Sight", size: int, sharpness: float, key: Array) -> None:
+    def __init__(self, sight: Sight, size: int, sharpness: float, key: Array) -> None:
         keys = jax.random.split(key, 3)
         self.encoder = encoder = sight.encoder(keys[0])
         inputs = sum(
@@ -113,7 +113,7 @@ class Embedding(eqx.Module):
     encoder: Encoder
     head: MLP
 
-    def __init__(self, sight: "Sight", sizes: tuple[int, ...], key: Array) -> None:
+    def __init__(self, sight: Sight, sizes: tuple[int, ...], key: Array) -> None:
         keys = jax.random.split(key)
         self.encoder = sight.encoder(keys[0])
         self.head = MLP([self.encoder.size, *sizes], "relu", 1.0, keys[1])

@@ -80,10 +80,10 @@ class MLP(eqx.Module):
             x = getattr(jax.nn, self.activation)(x)
         return self.layers[-1](x)
 
-    def with_layers(self, layers: list[Dense]) -> "MLP":
+    def with_layers(self, layers: list[Dense]) -> MLP:
         return eqx.tree_at(lambda mlp: mlp.layers, self, layers)
 
-    def times(self, factor: Array) -> "MLP":
+    def times(self, factor: Array) -> MLP:
         """The same, with outputs that are `factor` times as large."""
         last = jax.tree.map(lambda weights: weights * factor, self.layers[-1])
         return self.with_layers([*self.layers[:-1], last])

@@ -52,7 +52,7 @@ class Network(eqx.Module):
         outputs = jnp.concatenate([head(flat) for head in self.heads], axis=-1)
         return outputs.reshape(*x.shape[:-1], outputs.shape[-1])
 
-    def with_head(self, head: MLP) -> "Network":
+    def with_head(self, head: MLP) -> Network:
         return replace(self, heads=[head])
 
     def __call__(self, obs: Observation, memory: Array) -> tuple[Array, Array]:

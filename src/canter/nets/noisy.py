@@ -50,12 +50,12 @@ class Perturbed(NamedTuple):
     scale: Array
 
     @staticmethod
-    def of(head: MLP) -> "Perturbed":
+    def of(head: MLP) -> Perturbed:
         return Perturbed(head, jnp.float32(FIRST_SCALE))
 
     def redrawn(
         self, due: Array, head: MLP, too_far: Callable[[MLP], Array], key: Array
-    ) -> "Perturbed":
+    ) -> Perturbed:
         """If it is `due`, a new copy of `head`. The scale shrinks if that strays `too_far`."""
 
         def redraw(old: Perturbed) -> Perturbed:

@@ -26,14 +26,14 @@ Architecture = Literal[
 Precision = Literal["auto", "float32", "bfloat16"]
 
 
-def nature(net: "Pass", x: Array) -> Array:
+def nature(net: Pass, x: Array) -> Array:
     """Mnih et al. 2015."""
     x = relu(net.conv(x, 32, 8, stride=4))
     x = relu(net.conv(x, 64, 4, stride=2))
     return relu(net.dense(relu(net.conv(x, 64, 3)), 512))
 
 
-def impala(net: "Pass", x: Array, widths: tuple[int, ...], pooled: bool = False) -> Array:
+def impala(net: Pass, x: Array, widths: tuple[int, ...], pooled: bool = False) -> Array:
     """Espeholt et al. 2018, with the widths of Cobbe et al. 2019."""
     for width in widths:
         x = max_pool(net.conv(x, width, 3, margin=1, gain=1))
@@ -41,12 +41,12 @@ def impala(net: "Pass", x: Array, widths: tuple[int, ...], pooled: bool = False)
     return relu(net.dense(relu(x).mean((1, 2)) if pooled else relu(x), 256))
 
 
-def residual(net: "Pass", x: Array) -> Array:
+def residual(net: Pass, x: Array) -> Array:
     inner = relu(net.conv(relu(x), x.shape[-1], 3, margin=1, gain=1))
     return x + net.conv(inner, x.shape[-1], 3, margin=1, gain=1)
 
 
-def patch(net: "Pass", x: Array) -> Array:
+def patch(net: Pass, x: Array) -> Array:
     """Patches that do not overlap, so that each layer is one matrix product."""
     x = relu(net.conv(x, 32, 4, stride=4, shift=-0.5))
     x = relu(net.conv(x, 64, 2, stride=2))
@@ -54,7 +54,7 @@ def patch(net: "Pass", x: Array) -> Array:
     return relu(net.dense(x, 128))
 
 
-def patch_pooled(net: "Pass", x: Array) -> Array:
+def patch_pooled(net: Pass, x: Array) -> Array:
     """Patches, then stages wide enough to fill a GPU's tensor cores, and their mean."""
     x = residual(net, net.conv(x, 64, 4, stride=4, shift=-0.5))
     x = max_pool(net.conv(relu(x), 64, 3, margin=1))
@@ -62,7 +62,7 @@ def patch_pooled(net: "Pass", x: Array) -> Array:
     return relu(net.dense(relu(x).mean((1, 2)), 256))
 
 
-ARCHITECTURES: dict[str, Callable[["Pass", Array], Array]] = {
+ARCHITECTURES: dict[str, Callable[[Pass, Array], Array]] = {
     "patch": patch,
     "patch_pooled": patch_pooled,
     "nature": nature,

@@ -62,7 +62,7 @@ class Hybrid:
         """That of an action's discrete part."""
         return choose(jax.nn.softmax(self._table()), action.discrete).prod(-1)
 
-    def averaged(self) -> "Hybrid":
+    def averaged(self) -> Hybrid:
         """Over the first axis: the mean probability of each option, and the mean Gaussian."""
         logits = self._side_by_side(jax.nn.logsumexp(jax.nn.log_softmax(self._table()), axis=0))
         log_std = jnp.broadcast_to(self.log_std, self.mean.shape).mean(0)
@@ -82,7 +82,7 @@ class Hybrid:
         gaussian = self.log_std + 0.5 * math.log(2 * math.pi * math.e)
         return -(jnp.exp(log_p) * log_p).sum((-2, -1)) + gaussian.sum(-1)
 
-    def kl(self, other: "Hybrid") -> Array:
+    def kl(self, other: Hybrid) -> Array:
         """KL(self, other), exactly."""
         log_p, log_q = jax.nn.log_softmax(self._table()), jax.nn.log_softmax(other._table())
         spread, shift = (
@@ -168,7 +168,7 @@ class EpsilonGreedy:
     def probability_of(self, action: Action) -> Array:
         return choose(self.joint(), joint_index(self.actions, action))
 
-    def averaged(self) -> "EpsilonGreedy":
+    def averaged(self) -> EpsilonGreedy:
         """Over the first axis: the mean value of each action."""
         return replace(self, q=self.q.mean(0), mask=None if self.mask is None else self.mask[0])
 

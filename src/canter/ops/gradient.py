@@ -18,7 +18,8 @@ from canter.core.trees import named
 from canter.core.types import Metrics
 from canter.ops.pooling import pooled
 
-Rule: TypeAlias = Callable[..., Any] | str | optax.GradientTransformation
+# Settings read their types as they run, and a `type` statement would hide this one.
+Rule: TypeAlias = Callable[..., Any] | str | optax.GradientTransformation  # noqa: UP040
 ELEMENTWISE = ("adam", "adamw", "sgd", "momentum")
 FLAT_WEIGHTS = 2**15  # part of the checkpoint format: it decides the layout of an optimiser's state
 NARROW = 20  # Muon leaves matrices with a side shorter than this, such as heads, to Adam

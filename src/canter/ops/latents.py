@@ -29,7 +29,7 @@ class Latent(NamedTuple):
         distance = jnp.square((x - self.mean) * jnp.exp(-self.log_std))
         return -0.5 * (distance + 2 * self.log_std + math.log(2 * math.pi)).sum(-1)
 
-    def divergence(self, prior: "Latent | None" = None) -> Array:
+    def divergence(self, prior: Latent | None = None) -> Array:
         """The KL divergence from a prior, which is by default the standard normal."""
         mean, log_std = prior or (0.0, 0.0)
         log_ratio, distance = self.log_std - log_std, (self.mean - mean) * jnp.exp(-log_std)

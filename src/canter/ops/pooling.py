@@ -6,12 +6,10 @@ Alone, each function here returns its argument. A runner changes that while it t
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-Tree = TypeVar("Tree")
 
 
 class Peers(NamedTuple):
@@ -32,7 +30,7 @@ def among(peers: Peers) -> Iterator[None]:
         _peers.reset(token)
 
 
-def pooled(tree: Tree) -> Tree:
+def pooled[Tree](tree: Tree) -> Tree:
     """The mean over all learners of something that each found in its equal part of a batch."""
     return _peers.get().mean(tree)
 
@@ -41,7 +39,7 @@ def learners() -> int:
     return _peers.get().learners
 
 
-def spread(batch: Tree) -> Tree:
+def spread[Tree](batch: Tree) -> Tree:
     """A batch, [time, lane, ...], with its lanes shared out over the learner's devices."""
     if (mesh := _peers.get().mesh) is None:
         return batch

@@ -20,7 +20,7 @@ class Moments(NamedTuple):
     def empty(cls, shape: tuple[int, ...] = ()) -> Self:
         return cls(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
 
-    def add(self, values: Array) -> "Moments":
+    def add(self, values: Array) -> Moments:
         """Merge in a batch, which may have several leading axes (Chan et al. 1979)."""
         # Centring on a sample keeps float32 exact enough when values lie far from zero.
         values = values.reshape(-1, *self.mean.shape)

@@ -39,10 +39,10 @@ class Dataset:
     memory: float
     filters: tuple[Filter, ...] = ()
 
-    def where(self, keep: Filter) -> "Dataset":
+    def where(self, keep: Filter) -> Dataset:
         return replace(self, filters=(*self.filters, keep))
 
-    def split(self, share: float) -> tuple["Dataset", "Dataset"]:
+    def split(self, share: float) -> tuple[Dataset, Dataset]:
         """Most episodes, and a `share` of them. That is spread evenly, and falls into no cycle."""
 
         def held(steps: Trajectory) -> np.ndarray:
@@ -50,11 +50,11 @@ class Dataset:
 
         return self.where(lambda steps: ~held(steps)), self.where(held)
 
-    def transitions(self) -> "Dataset":
+    def transitions(self) -> Dataset:
         """The steps that can be learned from."""
         return self.where(lambda steps: ~steps.extras[OPEN])
 
-    def with_extras(self, extras: Callable[[int, int], dict[str, Any]]) -> "Dataset":
+    def with_extras(self, extras: Callable[[int, int], dict[str, Any]]) -> Dataset:
         """With further columns, which have every row of the source."""
 
         def source(start: int, stop: int) -> Trajectory:

@@ -44,7 +44,7 @@ class Priorities(NamedTuple):
         """Of the masses above 0."""
         return (self.least[-1] if self.least else _held(self.sums[0])).min()
 
-    def put(self, leaves: Array, mass: Array) -> "Priorities":
+    def put(self, leaves: Array, mass: Array) -> Priorities:
         """Set some leaves. Those that are negative are skipped."""
         sums, least, places = list(self.sums), list(self.least), self.sums[0].size
         rows, columns = jnp.divmod(jnp.where(leaves < 0, places, leaves), FAN)
@@ -60,7 +60,7 @@ class Priorities(NamedTuple):
             least[level] = least[level].at[rows, columns].set(smallest.min(-1))
         return Priorities(sums, least, self.greatest)
 
-    def update(self, leaves: Array, priority: Array, exponent: Array | float) -> "Priorities":
+    def update(self, leaves: Array, priority: Array, exponent: Array | float) -> Priorities:
         """Give rows these priorities, or errors of either sign."""
         mass = mass_of(priority, exponent).astype(jnp.float32)
         greatest = jnp.maximum(self.greatest, jnp.where(leaves < 0, 0, mass).max())

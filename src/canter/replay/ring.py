@@ -47,7 +47,7 @@ class Ring:
     frame_rows: int
 
     @classmethod
-    def sized(cls, spec: Spec, lanes: int, capacity: int, rollout: int, window: int) -> "Ring":
+    def sized(cls, spec: Spec, lanes: int, capacity: int, rollout: int, window: int) -> Ring:
         rows, least = -(-capacity // lanes), max(rollout, window)
         if rows < least:
             raise SettingError(

@@ -68,7 +68,7 @@ class State(NamedTuple):
     carries: dict[str, Any]  # of each add-on
     replay: Replay | None
 
-    def moved(self, model: Any, learner: Any) -> "State":
+    def moved(self, model: Any, learner: Any) -> State:
         return self._replace(policy=replace(self.policy, model=model), learner=learner)
 
 
@@ -111,7 +111,7 @@ class Engine:
         steps: int,
         debug_nans: bool = False,
         find_judge: Callable[[Spec], Judge] | None = None,
-    ) -> "Engine":
+    ) -> Engine:
         agent.check(shown_by(addons, spec))
         plan = agent.schedule(lanes)
         for addon in addons:

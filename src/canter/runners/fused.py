@@ -1,7 +1,6 @@
 """The fused runner: a JAX environment and a method in one compiled program."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -208,27 +207,14 @@ class FusedRunner(Runner):
         engine = self.engine
         if engine.debug_nans:  # an environment's own state may well hold an infinity
             private = [i for i, name in enumerate(self._names) if name.startswith("lanes.env")]
-            with _partitioner(self._mesh):
-                self._run = Program(run_all, self.device, *args).watched(private)
+            self._run = Program(run_all, self.device, *args).watched(private)
             return
         kind = id(self._env), layout, engine.schedule, self._structure, tuple(leaves), self.device
         if kind not in self._programs:
-            with _partitioner(self._mesh):
-                compiled = Program(run_all, self.device, *args, donate=0).compile().result()
+            compiled = Program(run_all, self.device, *args, donate=0).compile().result()
             self._programs[kind] = compiled, engine.names, self._env  # which keeps its id taken
         self._run, names, _ = self._programs[kind]
         engine.names.update(names)
-
-
-@contextmanager
-def _partitioner(mesh: Mesh | None) -> Iterator[None]:
-    """In JAX 0.10, the default one cannot split the Philox generator's multiplications."""
-    name = "jax_use_shardy_partitioner"
-    with ExitStack() as stack:
-        if mesh and jax.__version_info__ < (0, 11):
-            stack.callback(jax.config.update, name, jax.config.values[name])
-            jax.config.update(name, False)
-        yield
 
 
 def _mesh(first: Any, count: int, lanes: int) -> Mesh:

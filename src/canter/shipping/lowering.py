@@ -11,7 +11,7 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from canter.core.errors import SettingError
-from canter.core.jaxprs import callee, is_jax_own, name_of, reader, scan_parts, source_of, unclosed
+from canter.core.jaxprs import callee, is_jax_own, name_of, reader, scan_parts, source_of
 from canter.shipping.graph import Graph, Value
 from canter.shipping.rules import RULES, Call, Unsupported
 
@@ -35,13 +35,12 @@ class Lowering:
 
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in free.values()]
         program, results = jax.make_jaxpr(flat, return_shape=True)(*shapes)
-        jaxpr, constants = unclosed(program)
-        jaxpr, _ = dce_jaxpr(jaxpr, True, instantiate=True)
-        values = self._run(jaxpr, constants, list(free.values()))
+        jaxpr, _ = dce_jaxpr(program, True, instantiate=True)
+        values = self._run(jaxpr, program.consts, list(free.values()))
         return jax.tree.unflatten(jax.tree.structure(results), values)
 
     def _call(self, program: Any, args: Sequence[Any]) -> list[Any]:
-        return self._run(*unclosed(program), args)
+        return self._run(program, program.consts, args)
 
     def _run(self, jaxpr: Any, constants: Sequence[Any], args: Sequence[Any]) -> list[Any]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))

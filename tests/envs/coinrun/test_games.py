@@ -47,7 +47,6 @@ def painted_by_pillow(state):
     return np.array(frame.convert("RGB"))
 
 
-@pytest.mark.quick
 def test_frames_match_a_plain_painter():
     observe, random = jax.jit(CoinRun(paint_velocity=False).observe), np.random.default_rng(0)
     rows = ["  o  H", "  c  H   W  S", "#####H#######~~#"]
@@ -125,7 +124,6 @@ def test_the_last_coin_is_worth_ten_and_ends_the_episode_at_once(rewards):
     assert out.terminated and not out.reward and not out.info["success"]
 
 
-@pytest.mark.quick
 def test_make_vec_resets_the_lanes_that_ended_and_repeats_from_a_seed():
     envs = gymnasium.make_vec("canter/CoinRun-v0", 40, num_levels=7, max_episode_steps=50)
 

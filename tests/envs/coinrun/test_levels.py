@@ -203,7 +203,6 @@ def test_a_maze_is_the_tree_that_kruskals_method_gives():
         assert set(ranks[opened] + 1) == set(csgraph.minimum_spanning_tree(graph).data)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     ("game", "checksum"),
     [(standard, 1924112689), (platforms, 2836020756), (maze, 1779378175)],

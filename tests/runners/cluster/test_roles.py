@@ -127,7 +127,6 @@ class Looping(canter.PPO):
         return replace(super().schedule(lanes), sends_gradients=True, lag=1)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(("kind", "addons"), [(canter.A3C, [Peeking()]), (Looping, [])])
 def test_what_needs_more_than_gradients_is_refused(kind, addons):
     driver = driver_of(kind(hidden=()), addons=addons)

@@ -46,7 +46,6 @@ def isolation():
     return words if works else []
 
 
-@pytest.mark.quick
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_a_local_run_stays_on_loopback_and_ctrl_c_stops_every_process():
     calls = "trace=bind,connect,sendto,sendmmsg"

@@ -97,7 +97,7 @@ def _monster_strips(monsters: Monsters, time: Array, ys: Array, columns: Array, 
     claims = jnp.where(nearness > 0, nearness << 16 | sprite[:, None] * width + column, 0)
     in_row, claims = _apart(((monsters.y[:, None] == ys).astype(jnp.int32), claims))
     # Where there is no claim this gives strip 0, the far end of a trail, which is clear.
-    return reduce(jnp.maximum, map(jnp.outer, in_row, claims)) & 0xFFFF
+    return reduce(jnp.maximum, map(jnp.outer, in_row, claims, strict=True)) & 0xFFFF
 
 
 def _agent_sprite(body: Body, theme: Theme, time: Array) -> Array:

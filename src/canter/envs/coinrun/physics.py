@@ -26,7 +26,7 @@ class Body(NamedTuple):
     facing: Array  # 1 or -1
 
     @staticmethod
-    def at(x: Array | float, y: Array | float) -> "Body":
+    def at(x: Array | float, y: Array | float) -> Body:
         zero = jnp.float32(0)
         return Body(zero + x, zero + y, zero, zero, zero, jnp.bool_(False), zero + 1)
 

@@ -10,7 +10,6 @@ from jax.errors import UnexpectedTracerError
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from canter.core.errors import SettingError
-from canter.core.jaxprs import unclosed
 from canter.ops.pooling import Peers, among
 
 UNPOOLED = (
@@ -25,9 +24,9 @@ def read_by(function: Callable[..., Any], first: Any, *rest: Any) -> list[int]:
         traced = jax.jit(function).trace(first, *rest)
     except UnexpectedTracerError:  # from a tape that was written inside a loop
         raise SettingError(UNPOOLED) from None
-    jaxpr, constants = unclosed(traced.jaxpr)
-    if len(jaxpr.invars) - len(constants) > len(jax.tree.leaves((first, rest))):
-        raise SettingError(UNPOOLED)  # newer JAX makes such a value a further input
+    jaxpr = traced.jaxpr
+    if len(jaxpr.invars) - len(jaxpr.consts) > len(jax.tree.leaves((first, rest))):
+        raise SettingError(UNPOOLED)  # JAX can make such a value a further input
     used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
     used = used[len(used) - len(jax.tree.leaves((first, rest))) :]
     return [place for place in range(len(jax.tree.leaves(first))) if used[place]]
