@@ -50,6 +50,43 @@ def action_size(spec: Spec) -> int:
     return sum(spec.actions.sizes) + spec.actions.dimensions
 
 
+class Sight(NamedTuple):
+    """Some fields of a task's observations, and how its images are to be encoded."""
+
+    spec: Spec
+    fields: tuple[Field, ...]
+    design: Design
+
+    @classmethod
+    def of_images(cls, spec: Spec, encoder: Architecture) -> Self:
+        return cls(spec, fields_under(spec, tuple(spec.images)), Design(encoder))
+
+    def encoder(self, key: Array) -> Encoder:
+        return Encoder.of(self.spec, self.fields, self.design, None, key)
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        return tuple(field.name for field in self.fields if field.name in self.spec.images)
+
+    def frames(self, obs: Observation) -> dict[str, Array]:
+        """A flat batch's images as floats, with channels last."""
+        chosen = (field for field in self.fields if field.name in self.images)
+        return {
+            f.name: self.spec.images[f.name].channels_last(as_floats(f, obs[f.name]))
+            for f in chosen
+        }
+
+    def numbers(self, obs: Observation) -> Array:
+        """All else of a flat batch, side by side."""
+        rows = len(obs[self.fields[0].name])
+        rest = [as_floats(f, obs[f.name]) for f in self.fields if f.name not in self.images]
+        return jnp.concatenate([jnp.zeros((rows, 0)), *(x.reshape(rows, -1) for x in rest)], -1)
+
+    @property
+    def number_count(self) -> int:
+        return jax.eval_shape(self.numbers, self.spec.obs.zeros(1)).shape[1]
+
+
 class Whitening(eqx.Module):
     """Numbers get zero mean and unit deviation. An image has a mean for each pixel and one
     deviation (Burda et al. 2018), and lies around a half, as encoders expect.
@@ -120,40 +157,3 @@ class Embedding(eqx.Module):
 
     def __call__(self, obs: Observation) -> Array:
         return self.head(self.encoder(obs))
-
-
-class Sight(NamedTuple):
-    """Some fields of a task's observations, and how its images are to be encoded."""
-
-    spec: Spec
-    fields: tuple[Field, ...]
-    design: Design
-
-    @classmethod
-    def of_images(cls, spec: Spec, encoder: Architecture) -> Self:
-        return cls(spec, fields_under(spec, tuple(spec.images)), Design(encoder))
-
-    def encoder(self, key: Array) -> Encoder:
-        return Encoder.of(self.spec, self.fields, self.design, None, key)
-
-    @property
-    def images(self) -> tuple[str, ...]:
-        return tuple(field.name for field in self.fields if field.name in self.spec.images)
-
-    def frames(self, obs: Observation) -> dict[str, Array]:
-        """A flat batch's images as floats, with channels last."""
-        chosen = (field for field in self.fields if field.name in self.images)
-        return {
-            f.name: self.spec.images[f.name].channels_last(as_floats(f, obs[f.name]))
-            for f in chosen
-        }
-
-    def numbers(self, obs: Observation) -> Array:
-        """All else of a flat batch, side by side."""
-        rows = len(obs[self.fields[0].name])
-        rest = [as_floats(f, obs[f.name]) for f in self.fields if f.name not in self.images]
-        return jnp.concatenate([jnp.zeros((rows, 0)), *(x.reshape(rows, -1) for x in rest)], -1)
-
-    @property
-    def number_count(self) -> int:
-        return jax.eval_shape(self.numbers, self.spec.obs.zeros(1)).shape[1]
