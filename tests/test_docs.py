@@ -64,6 +64,16 @@ def test_each_method_has_a_page_that_covers_its_settings(name):
     assert not [one for one in (METHODS | ADDONS)[name].hints() if f"`{one}`" not in text]
 
 
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [("curiosity", "rnd forward disagreement vdm ex2 ficm"), ("worlds", "predict encoded")],
+)
+def test_add_ons_that_learn_have_their_settings_covered(page, names):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    settings = {one for name in names.split() for one in ADDONS[name].hints()} - {"warmup", "run"}
+    assert not [one for one in settings if f"`{one}`" not in text]
+
+
 def test_the_type_stub_lists_the_public_names():
     stub = (Path(canter.__file__).parent / "__init__.pyi").read_text()
     assert set(re.findall(r"as ([A-Za-z]\w+)", stub)) == set(canter.__all__)
