@@ -19,6 +19,7 @@ import canter
 from canter.io.folder import Folder
 from canter.presets import preset_for
 from canter.runners.cluster.connection import connected, import_ray, privately
+from tests.addons.test_auxiliary import FACTS, Clockwork
 from tests.runners.cluster.helpers import last_checkpoint, survivors, titled, train_with
 from tests.spy import train, weights
 from tests.tasks import Counter, Faulty, Licensed, Reach
@@ -312,3 +313,22 @@ def test_a_stored_address_is_joined_only_if_the_user_has_given_it(run):
     stored["options"] |= {"actors": 1, "address": "127.0.0.1:1"}
     path.write_text(json.dumps(stored))
     assert "is the cluster '127.0.0.1:1'" in run(f"resume {path.parent}", 2)["error"]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [("ppo", {}), ("ppo", {"learners": 2}), ("dqn", {"steps": 60_000, "shards": 2})],
+)
+def test_a_bonus_crosses_a_chain(method, settings):
+    task = {"env_kwargs": {"length": 24}}
+    how = {"steps": 80_000, "actors": 2, "num_envs": 8, "addons": ["rnd"]} | settings
+    last = train(method, "Chain-v0", **task, **how).metrics[-1]
+    assert last["visited"] == 25
+    assert last["return_mean"] > 0.9
+
+
+@slow
+def test_actors_pass_on_what_a_head_predicts():
+    how = {"steps": 8192, "actors": 2, "num_envs": 4, "time_limit": 50, "addons": [FACTS]}
+    assert train(small("ppo"), Clockwork(), **how).metrics[-1]["predict_error"] < 0.2
