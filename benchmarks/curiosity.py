@@ -5,6 +5,7 @@ Usage: python benchmarks/curiosity.py ROW [NAMES [TASKS]], with lists that have 
 Defaults and presets were tuned on seeds below 100, and never on Corridors-v0. These start at 1000.
 """
 
+import itertools
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -92,21 +93,22 @@ def frames(kind: str = "next_frame") -> None:
     show(kind, shares, ".3f")
 
 
-def mbpo(names: str = "mbpo,sac,no-model") -> None:
-    """Steps until 50 greedy episodes first have a mean of -200. All three have SAC's networks."""
+def mbpo(names: str = "mbpo,sac,no-model,untrained") -> None:
+    """Steps until 50 greedy episodes first have a mean of -200. All have equal SAC settings."""
     cases = {
         "mbpo": ("mbpo", {}),
-        "sac": ("sac", {"updates_per_step": 1}),
+        "sac": ("sac", {"updates_per_step": 1, "warmup": 200, "steps": 3000}),
         "no-model": ("mbpo", {"real_share": 1}),
+        "untrained": ("mbpo", {"model_learning_rate": 0, "model_warmup": 0, "steps": 1500}),
     }
     for name in names.split(","):
         method, changes = cases[name]
         how = {"eval_every": 100, "log_every": 100, "eval_episodes": 50}
         found = runs(method, "Pendulum-v1", **how, **changes)
-        show(name, [first_step(run, "eval_return", -200) for run in found])
+        print(f"{name}: {[first_step(run, 'eval_return', -200) for run in found]}", flush=True)
 
 
-def gcg() -> None:
+def gcg(budgets: str = "5000,20000") -> None:
     """Safe steps, of 200, over 200 greedy episodes."""
     values = {"collision": False, "bootstrap": True, "hold": 1}
     cases = {
@@ -114,9 +116,10 @@ def gcg() -> None:
         "horizon 1": {"horizon": 1, "hold": 1},
         "horizon 1, as double DQN": {"horizon": 1} | values,
     }
-    for name, changes in cases.items():
-        found = runs("gcg", "Driving-v0", **changes)
-        show(name, [canter.evaluate(run.policy, "Driving-v0", 200).mean for run in found])
+    for steps, name in itertools.product(budgets.split(","), cases):
+        found = runs("gcg", "Driving-v0", steps=int(steps), **cases[name])
+        scores = [canter.evaluate(run.policy, "Driving-v0", 200).mean for run in found]
+        show(f"{steps} steps, {name}", scores)
 
 
 if __name__ == "__main__":
