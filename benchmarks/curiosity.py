@@ -89,7 +89,9 @@ def frames(kind: str = "next_frame") -> None:
             how = {"steps": 40_000, "seed": seed, "out": out, "progress": False}
             scores = canter.model(kind, "CoinRun-v0", **how, env_kwargs={"num_levels": 500}).scores
         print(scores, flush=True)
-        shares.append(scores["error"] / scores.get("copy_error", scores.get("one_colour_error")))
+        shares.append(
+            scores["frame_error"] / scores.get("copy_error", scores.get("one_colour_error"))
+        )
     show(kind, shares, ".3f")
 
 

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import jax
@@ -46,7 +45,7 @@ class Slider(canter.Env):
 def test_a_next_frame_model_learns_the_game_and_can_be_played():
     game, key = Slider(), jax.random.key(0)
     found = canter.model("next_frame", game, **QUICK)
-    assert found.scores["error"] < 0.1 * found.scores["copy_error"]
+    assert found.scores["frame_error"] < 0.1 * found.scores["copy_error"]
     assert found.scores["reward_error"] < 0.05
     assert PIL.Image.open(found.picture).height > 8 * 64
 
@@ -72,23 +71,23 @@ def test_a_policy_learned_in_a_model_works_in_the_real_game():
     assert canter.evaluate(run.policy, Racing(), time_limit=50).mean > -4
 
 
-def test_a_vae_learns_from_a_recording_and_feeds_a_policy_that_stands_alone(capsys):
+def test_a_vae_learns_from_a_recording_and_feeds_a_policy_that_stands_alone(run):
     class Choosing(Slider):
         def step(self, place, action, key):
             return place, canter.Step(self.frame(place), action == place % 2, True)
 
     canter.record(Choosing(), "log.npz", steps=2000)
-    line = "model vae --data log.npz --steps 400 --latent 4 --out vae --json"
-    assert main(line.split()) == 0
-    found = json.loads(capsys.readouterr().out)
-    assert found["error"] < 0.2 * found["one_colour_error"]
-    assert canter.model("vae/").scores["error"] == pytest.approx(found["error"])
+    line = "model vae --data log.npz --steps 400 --latent 4 --out runs/vae-01"
+    found = run(line)
+    assert "no policy" in run("export runs/vae-01 vae.onnx", 2)["error"]
+    assert found["frame_error"] < 0.2 * found["one_colour_error"]
+    assert canter.model("runs/vae-01").scores["frame_error"] == pytest.approx(found["frame_error"])
 
     agent = small("ppo", weight_decay=0.01)
-    run = train(agent, Choosing(), steps=4096, num_envs=8, addons=["encoded(run=vae)"])
-    borrowed = jax.tree.leaves(canter.load("vae").pure.model.vae.embedding)
-    shutil.rmtree("vae")
-    policy = canter.load(run.path)
+    fed = train(agent, Choosing(), steps=4096, num_envs=8, addons=["encoded(run=./runs/vae-01)"])
+    borrowed = jax.tree.leaves(canter.load("runs/vae-01").pure.model.vae.embedding)
+    shutil.rmtree("runs/vae-01")
+    policy = canter.load(canter.resume(fed, env=Choosing(), steps=4608, progress=False).path)
     assert all(map(np.array_equal, borrowed, jax.tree.leaves(policy.pure.stats), strict=True))
     assert policy.parameters < 1000
     assert canter.evaluate(policy, Choosing()).mean > 0.9

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from canter.agents.worlds import World
 from canter.analysis.evaluation import scoring
 from canter.analysis.scores import Score
 from canter.analysis.sweep import Sweep, points_of
@@ -271,7 +272,10 @@ def _names_env(text: Any) -> bool:
 def _policy_of(given: Any, best: bool = False, trust: bool = False) -> Policy:
     if not isinstance(given, Policy | str | PathLike):
         raise SettingError(f"A canter policy or a run is needed, not {type(given).__name__}.")
-    return given if isinstance(given, Policy) else load(given, best, trust=trust)
+    policy = given if isinstance(given, Policy) else load(given, best, trust=trust)
+    if isinstance(policy.pure.model, World):
+        raise SettingError("That is a model of the world, with no policy. Use: canter model RUN")
+    return policy
 
 
 def make_envs(env: Any, num_envs: int = 1, **options: Any) -> HostEnv:

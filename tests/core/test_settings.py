@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import canter
 from canter import DQN, PPO, Clock, Linear, Piecewise, Staircase
+from canter.core.parsing import parse_call
 
 
 def test_an_unknown_setting_suggests_the_nearest():
@@ -96,3 +97,13 @@ def test_curves(curve, values):
     found = [Clock(step, 1000.0).read(curve) for step in (0.0, 250.0, 500.0, 1000.0)]
     np.testing.assert_allclose(found, values, rtol=1e-5)
     assert DQN(epsilon=str(curve)).epsilon == curve
+
+
+@pytest.mark.parametrize("path", ["runs/vae", "/a b/c-0109", "~/x=1", "'a, b)'", "1e-3x"])
+def test_a_call_takes_a_path_as_it_is_written(path):
+    found = parse_call(f"name([1, 2], run={path}, deep = yes, rate=linear(1, 0),)")
+    assert found == (
+        "name",
+        [[1, 2]],
+        {"run": path.strip("'"), "deep": True, "rate": "linear(1, 0)"},
+    )

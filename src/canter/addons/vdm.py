@@ -32,11 +32,8 @@ class VDM(Bonus):
     epochs: Count = 2
 
     def model(self, sight: Sight, key: Array) -> Networks:
-        size, latent, how = (
-            self.size,
-            self.latent,
-            (action_size(sight.spec), self.width, self.blocks),
-        )
+        size, latent = self.size, self.latent
+        how = action_size(sight.spec), self.width, self.blocks
         shapes = (size, 2 * latent), (2 * size, 2 * latent), (size + latent, 2 * size)
         keys = jax.random.split(key, 3)
         return Networks(*(Dynamics(i, *how, n, k) for (i, n), k in zip(shapes, keys, strict=True)))

@@ -53,9 +53,7 @@ class Visits(Addon):
 
     count_keys: Annotated[tuple[str, ...], FIXED] = ()  # by default, all
     count_step: Annotated[Positive, FIXED] = 0.1  # numbers count to the nearest multiple of this
-    count_info: Annotated[str | None, FIXED] = (
-        None  # a key of info to count instead, such as a room
-    )
+    count_info: Annotated[str | None, FIXED] = None  # a key of info to count instead
 
     @property
     def needs_play(self) -> bool:

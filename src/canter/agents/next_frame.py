@@ -51,15 +51,14 @@ class Predictor(World):
     def advanced(self, frames: Array, action: Action) -> tuple[Array, Prediction]:
         """The next stack of frames, and the prediction that it came from."""
         found = self.predict(frames, action)
-        return jnp.concatenate(
-            [frames[..., self.channels :], jnp.clip(found.frame, 0, 1)], -1
-        ), found
+        stack = frames[..., self.channels :], jnp.clip(found.frame, 0, 1)
+        return jnp.concatenate(stack, -1), found
 
     def errors(self, steps: Trajectory) -> dict[str, Array]:
         frames, after = self.frames(steps.obs), self.frames(steps.next_obs)[..., -self.channels :]
         found = self.predict(frames, steps.action)
         return {
-            "error": squared_error(jnp.clip(found.frame, 0, 1), after),
+            "frame_error": squared_error(jnp.clip(found.frame, 0, 1), after),
             "copy_error": squared_error(frames[..., -self.channels :], after),
         } | ({"reward_error": (found.reward - steps.reward) ** 2} if self.outcome else {})
 
@@ -98,10 +97,10 @@ class NextFrame(WorldAgent):
             found.frame, model.frames(steps.next_obs)[..., -model.channels :]
         ).mean()
         if not self.reward_head:
-            return error, {"error": error}
+            return error, {"frame_error": error}
         reward_error = jnp.mean((found.reward - steps.reward) ** 2)
         end_loss = optax.sigmoid_binary_cross_entropy(found.end, steps.terminated).mean()
-        metrics = {"error": error, "reward_error": reward_error, "end_loss": end_loss}
+        metrics = {"frame_error": error, "reward_error": reward_error, "end_loss": end_loss}
         return error + self.reward_weight * (reward_error + end_loss), metrics
 
     def update(

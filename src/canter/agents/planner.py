@@ -126,9 +126,8 @@ class Planner(Model):
         return self.over_horizons(-jax.nn.sigmoid(outputs) if self.collision else outputs)
 
     def over_horizons(self, values: Array) -> Array:
-        return (jnp.reshape(jnp.array(self.weights), (-1, *[1] * (values.ndim - 1))) * values).sum(
-            0
-        )
+        weights = jnp.array(self.weights).reshape(-1, *[1] * (values.ndim - 1))
+        return (weights * values).sum(0)
 
     def tried(self, features: Array, obs: Observation, word: Array) -> tuple[Array, Array]:
         """Candidates, and their scores [..., candidate]. An illegal start scores least."""
@@ -147,17 +146,14 @@ class Planner(Model):
         std: Array | float = SAMPLING_STD,
     ) -> tuple[EpsilonGreedy | Hybrid, Array]:
         features, memory = self.network.features(obs, memory)
-        actions, (sequences, scores) = (
-            self.spec.actions,
-            self.tried(features, obs, jnp.uint32(word)),
-        )
+        sequences, scores = self.tried(features, obs, jnp.uint32(word))
+        actions = self.spec.actions
         if actions.sizes:
             q = scores.reshape(*scores.shape[:-1], math.prod(actions.sizes), -1).max(-1)
             return EpsilonGreedy(actions, q, epsilon, self.spec.mask(obs)), memory
         best = sequences[0][scores.argmax(-1)]
-        return Hybrid(
-            actions, best[..., :0], best, jnp.full_like(best, jnp.log(std)), "clip"
-        ), memory
+        log_std = jnp.full_like(best, jnp.log(std))
+        return Hybrid(actions, best[..., :0], best, log_std, "clip"), memory
 
     def value(self, obs: Observation, memory: Array) -> Array:
         return self.tried(self.network.features(obs, memory)[0], obs, jnp.uint32(0))[1].max(-1)

@@ -25,7 +25,10 @@ class Rebuilder(World):
     def errors(self, steps: Trajectory) -> dict[str, Array]:
         real, made = self.imagined(steps)
         flat = real.mean((1, 2), keepdims=True)
-        return {"error": squared_error(made, real), "one_colour_error": squared_error(flat, real)}
+        return {
+            "frame_error": squared_error(made, real),
+            "one_colour_error": squared_error(flat, real),
+        }
 
 
 class VAE(WorldAgent):
@@ -41,5 +44,5 @@ class VAE(WorldAgent):
 
     def loss(self, model: Rebuilder, steps: Trajectory, key: Array) -> tuple[Array, Metrics]:
         error, kl = model.vae.losses(steps.obs, key)
-        metrics = {"error": error / math.prod(model.sight.fields[0].shape), "kl": kl}
+        metrics = {"frame_error": error / math.prod(model.sight.fields[0].shape), "kl": kl}
         return jnp.mean(error + self.kl_weight * kl), metrics

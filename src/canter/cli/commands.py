@@ -8,6 +8,7 @@ from typing import Any
 
 import canter.api as api
 import canter.studies as studies
+from canter.agents.worlds import World
 from canter.analysis.checking import check_env
 from canter.catalogue import ADDONS, METHODS, MODELS
 from canter.cli import tools
@@ -116,6 +117,8 @@ def _trained(work: Callable[[], Run | Runs | studies.Study | search.Search]) -> 
     ]
     if data["runner"] == "offline" and not stopped:
         onward = f"Next: canter ope {shlex.quote(str(from_here(runs[0].path)))} --data FILE"
+    if isinstance(runs[0].policy.pure.model, World) and not stopped:
+        onward = f"Next: canter model {shlex.quote(str(from_here(runs[0].path)))}"
     lines.append(f"Saved in {path}. {onward}")
     return data, "\n".join(lines), 130 if stopped else 0
 

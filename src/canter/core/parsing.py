@@ -4,6 +4,7 @@ import ast
 import math
 import numbers
 import os
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -48,9 +49,9 @@ def plain_name(text: object) -> str:
 
 
 def split_items(text: str) -> list[str]:
-    """The parts between commas, but for commas inside brackets."""
+    """The parts between commas, but for commas inside brackets or quotes."""
     items, depth = [""], 0
-    for letter in text:
+    for letter in re.findall(r"""'[^']*'|"[^"]*"|.""", text, re.DOTALL):
         depth += (letter in "([{") - (letter in ")]}")
         if letter == "," and not depth:
             items.append("")
@@ -73,10 +74,11 @@ def parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
     if not bracket:
         return name.strip(), [], {}
     with suppress(*UNREADABLE):
-        call = ast.parse(f"f({rest.strip()}", mode="eval").body
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
-            named = {str(word.arg): literal(ast.unparse(word.value)) for word in call.keywords}
-            return name.strip(), [ast.literal_eval(value) for value in call.args], named
+        if rest.rstrip().endswith(")"):
+            items = split_items(rest.rstrip()[:-1])
+            pairs = [re.fullmatch(r"(\w+)\s*=(.+)", item, re.DOTALL) for item in items]
+            plain = [ast.literal_eval(x) for x, pair in zip(items, pairs, strict=True) if not pair]
+            return name.strip(), plain, {pair[1]: literal(pair[2]) for pair in pairs if pair}
     raise SettingError(f"Cannot read {reprlib.repr(text)}. Write it as name(value, key=value).")
 
 

@@ -48,7 +48,7 @@ class Modelled:
     def __str__(self) -> str:
         (name,) = BASELINES.keys() & self.scores.keys()
         return (
-            f"On unseen steps, its mean squared error is {self.scores['error']:.3g}. That of "
+            f"On unseen steps, its mean squared error is {self.scores['frame_error']:.3g}. That of "
             f"{BASELINES[name]} is {self.scores[name]:.3g}."
         )
 
