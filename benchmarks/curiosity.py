@@ -2,7 +2,8 @@
 
 Usage: python benchmarks/curiosity.py ROW [NAMES [TASKS]], with lists that have commas.
 
-Defaults and presets were tuned on seeds below 100, and never on Corridors-v0. These start at 1000.
+Defaults and presets were tuned on seeds below 100, and never on SparsePendulum-v0.
+These runs start at 1000.
 """
 
 import itertools
@@ -19,7 +20,7 @@ from canter.catalogue import ADDONS
 
 SEEDS = range(1000, 1005)
 ON_NUMBERS = "rnd,forward,disagreement,vdm,ex2"
-SPARSE = "Chain-v0,Maze-v0,SparseMountainCar-v0,Corridors-v0"
+SPARSE = "Chain-v0,Maze-v0,SparseMountainCar-v0,Corridors-v0,SparsePendulum-v0"
 LARGE = {"size": 32, "rewards": False}
 
 

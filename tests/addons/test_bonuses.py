@@ -236,3 +236,14 @@ def test_runners_agree_and_a_resumed_run_equals_the_unbroken_one(method):
 def test_what_cannot_work_is_refused(method, addon, complaint):
     with pytest.raises(canter.SettingError, match=complaint):
         train(method, "CartPole-v1", addons=[addon])
+
+
+def test_a_wide_gaussian_is_not_paid_to_grow_wider():
+    spec, log_prob = canter.Spec(Box(-9, 9, (2,)), Box(-1, 1, (1,))), [[0.0, -0.5, -1, -30]]
+    obs = {"obs": np.zeros((1, 4, 2), np.float32)}
+    batch = batch_of(spec, obs, obs, extras={"log_prob": np.array(log_prob)})
+    addon = canter.RND(value_head=False, episodic=True)
+    ((likely, less, unlikely, remote),) = paid_after_training(
+        addon, spec, lambda _: batch, batch, 0
+    )
+    assert likely < less < unlikely == remote

@@ -7,7 +7,7 @@ import pytest
 
 from canter.envs.coinrun.games import CoinRunMaze
 from canter.envs.labyrinth import MOVES, Maze
-from canter.envs.sparse import Chain
+from canter.envs.sparse import Chain, SparsePendulum
 
 KEY = jax.random.key(0)
 
@@ -89,3 +89,14 @@ def test_the_corridors_can_be_passed_but_not_their_walls():
     assert end(((0, 1), 50))[-1][0][1] < 1
     legs = ((1, 0), 25), ((0, 1), 15), ((-1, 0), 28), ((0, 1), 12), ((1, 0), 25)
     assert any(step[2] for step in end(*legs))
+
+
+def test_the_pendulum_pays_only_once_it_is_pumped_upright():
+    game, paid = SparsePendulum(), []
+    step, (state, _) = jax.jit(game.step), game.reset(KEY)
+    while not any(paid) and len(paid) < 200:
+        short = 15 - 15 * np.cos(state[0]) - state[1] ** 2 / 2  # of the energy that it needs
+        state, outcome = step(state, 2 * np.sign(short * state[1:]), KEY)
+        paid.append(float(outcome.reward))
+    assert outcome.terminated and outcome.obs[0] > 0.95
+    assert len(paid) > 50 and sum(paid) == 1

@@ -1,5 +1,6 @@
 """What exploration bonuses share: features, scaling, a critic of their own, and training."""
 
+import math
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -54,6 +55,12 @@ class Curiosity(eqx.Module):
     kept: Any  # whatever else the bonus remembers
     sums: Moments
     start: Array  # the code of the last observation that began an episode
+
+
+def least_log_prob(spec: Spec) -> float:
+    """A Gaussian can widen for ever, so it is paid for no more than a uniform draw would be."""
+    sizes, dimensions = spec.actions.sizes, spec.actions.dimensions
+    return -math.log(math.prod(sizes) * 2**dimensions) if dimensions else -math.inf
 
 
 class Bonus(Visits):
@@ -149,7 +156,7 @@ class Bonus(Visits):
         networks, optimizer, metrics = self.fitted(own, loss, (raw, target.ravel()), keys[2], clock)
         own = Curiosity(own.sight, whiten, own.features, networks, optimizer, kept, sums, start)
         if "log_prob" in batch.extras:  # a policy that is certain finds nothing new to be paid for
-            log_prob = batch.extras["log_prob"]
+            log_prob = jnp.maximum(batch.extras["log_prob"], least_log_prob(own.sight.spec))
             paid -= self.entropy_weight * (log_prob - pooled(log_prob.mean()))
         reward = self.extrinsic_weight * batch.reward + clock.read(self.weight) * paid
         name = type(self).__name__.lower()

@@ -48,6 +48,7 @@ BUILTINS = {
     "Chain-v0": Builtin("sparse.Chain", solved=0.9),
     "Maze-v0": Builtin("labyrinth.Maze", 256, 0.9),
     "SparseMountainCar-v0": Builtin("sparse.SparseMountainCar", 200, 0.9),
+    "SparsePendulum-v0": Builtin("sparse.SparsePendulum", 200, 0.9),
     "Corridors-v0": Builtin("sparse.Corridors", 200, 0.9),
     "ProbeEndless-v0": Builtin("probes.Endless", 5),
     "ProbeDelay-v0": Builtin("probes.Delay"),

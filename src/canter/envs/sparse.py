@@ -12,7 +12,7 @@ from jax import Array
 from canter.core.env import Env, Step
 from canter.core.parsing import coerce
 from canter.core.settings import Count
-from canter.envs.classic import MountainCarContinuous
+from canter.envs.classic import MountainCarContinuous, Pendulum
 from canter.envs.classic_art import BODY, GOAL, INK, SKY, Sheet
 
 
@@ -45,6 +45,18 @@ class SparseMountainCar(MountainCarContinuous):
     def step(self, state: Array, action: Array, key: Array) -> tuple[Array, Step]:
         state, step = super().step(state, action, key)
         return state, arrival(state, step.terminated)
+
+
+class SparsePendulum(Pendulum):
+    """From hanging down, with half the torque, to upright and slow."""
+
+    def reset(self, key: Array) -> tuple[Array, Array]:
+        state = jnp.array([jnp.pi, 0]) + jax.random.uniform(key, (2,), minval=-0.1, maxval=0.1)
+        return state, self.observe(state)
+
+    def step(self, state: Array, action: Array, key: Array) -> tuple[Array, Step]:
+        state, step = super().step(state, jnp.clip(action, -2, 2) / 2, key)
+        return state, arrival(step.obs, (step.obs[0] > 0.95) & (jnp.abs(state[1]) < 2))
 
 
 class Corridors(Env):
