@@ -54,7 +54,7 @@ def paid_after_training(addon, spec, usual, probe, updates):
     return np.asarray(run(jax.random.key(0)))
 
 
-@pytest.mark.parametrize("name", slow_but([*ON_NUMBERS, *FEATURES], *ON_NUMBERS))
+@pytest.mark.parametrize("name", slow_but([*ON_NUMBERS, *FEATURES], "vdm", "ex2"))
 def test_new_states_pay_more_than_familiar_ones(name):
     def walk(places, key):
         right = jax.random.bernoulli(key, shape=(*places.shape[:2], 1))

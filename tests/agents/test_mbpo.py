@@ -22,7 +22,7 @@ def test_the_ensemble_learns_means_noise_and_events_in_any_units_and_doubts_the_
     descent, random = Optimizer("adam", canter.Linear(1e-2, 0)), np.random.default_rng(0)
     x = random.uniform(-1, 1, (1500, 62, 1))  # three members do not divide a batch
     noise, chance = random.normal(size=x.shape), random.random(x.shape)
-    numbers = np.concatenate([500 + 100 * x + 20 * noise * (x > 0), 1e-3 * x**2, 0 * x], axis=-1)
+    numbers = np.concatenate([500 + 100 * x + 10 * 4**x * noise, 1e-3 * x**2, 0 * x], axis=-1)
     batches = 1000 + 50 * x, numbers, chance < 0.4 + 0.4 * x, np.arange(1500.0)
 
     def step(ensemble, batch):
@@ -37,7 +37,7 @@ def test_the_ensemble_learns_means_noise_and_events_in_any_units_and_doubts_the_
 
     drawn, events, means = (np.reshape(x, (3, 3000, -1)) for x in run(batches))
     np.testing.assert_allclose(drawn[:2, :, 0].mean(1), [450, 550], atol=3)
-    np.testing.assert_allclose(drawn[:2, :, 0].std(1), [0, 20], atol=3)
+    np.testing.assert_allclose(drawn[:2, :, 0].std(1), [5, 20], atol=2)
     np.testing.assert_allclose(drawn[:2, :, 1:].mean(1), [[2.5e-4, 0]] * 2, atol=2e-5)
     np.testing.assert_allclose(events[:2, :, 0].mean(1), [0.2, 0.6], atol=0.05)
     disagreement = means[:, :, 1].std(1)

@@ -106,6 +106,7 @@ def test_two_learners_train_as_one_does_and_a_run_in_step_repeats(agent):
     assert two.metrics[-1]["value_loss"] == pytest.approx(one.metrics[-1]["value_loss"], rel=1e-3)
 
 
+@slow
 def test_a_killed_learner_stops_the_run_and_it_resumes_and_is_scored_by_a_worker(run):
     settings = {"actors": 2, "learners": 2, "num_envs": 8, "steps": 4096, "eval_every": 1024}
     agent = small("impala", learning_rate=0.02)
