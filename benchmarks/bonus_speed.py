@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from speed import job, main, rates, summarise
+from speed import main, rates, summarise
 
 EQUAL = "ppo CartPole-v1 --preset no --backend gymnasium --num-envs 4 --rollout 128 --epochs 4"
 EQUAL += " --minibatches 4 --hidden 64,64 --steps 200000"
@@ -68,7 +68,7 @@ def added(env: str, name: str) -> dict[str, float]:
     from canter.catalogue import ADDONS
 
     def seconds(addons: list[str]) -> tuple[float, Any]:
-        rounds = 6 if "Coin" in env else 200
+        rounds = 6 if "Coin" in env else 100
         how = {"num_envs": LANES, "steps": rounds * LANES * ROLLOUT, "eval_every": 0}
         how |= {"log_every": how["steps"], "checkpoint_every": how["steps"], "progress": False}
         with tempfile.TemporaryDirectory() as out:
@@ -81,7 +81,7 @@ def added(env: str, name: str) -> dict[str, float]:
 
 def cost(env: str, _: Path, pairs: int) -> None:
     for name in BONUSES[env]:
-        found = [job(f"added {env} {name}") for _ in range(pairs)]
+        found = [added(env, name) for _ in range(pairs)]
         more, own = (1000 * statistics.median(x[k] for x in found) for k in ("added", "networks"))
         print(f"  {name} adds {more:.1f} ms, and its networks take {own:.1f} ms")
         summarise([x["added"] / x["networks"] for x in found])
