@@ -46,7 +46,9 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / file if file else page).read_text(errors="replace")
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
+        assert not anchor or anchor in [
+            h.lower().replace(",", "").replace(" ", "-") for h in headings
+        ]
 
 
 @pytest.mark.parametrize("name", [*METHODS, "her"])
